@@ -1,6 +1,6 @@
-"""Probabilistic circuits and graphical models in JAX."""
+"""Probabilistic circuits, graphical models and exponential families in JAX."""
 
-from tractax import graphs, models, semirings
+from tractax import expfam, graphs, models, semirings
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile, cost
 from tractax.circuits.compiler.cost import Cost
@@ -15,9 +15,17 @@ from tractax.core.errors import (
     UnknownVariable,
 )
 from tractax.core.evidence import Evidence
-from tractax.core.results import Marginals, MostProbable
+from tractax.core.results import Fit, Marginals, Mode, MostProbable
 from tractax.core.variables import Variable
+from tractax.expfam.optimisation.unconstrained import constrain, unconstrain
 from tractax.graphs import BayesNet, FactorGraph
+from tractax.inference.information import (
+    entropy,
+    fisher_product,
+    fisher_solve,
+    kl,
+    mutual_information,
+)
 from tractax.inference.verbs import (
     evaluate,
     joint,
@@ -29,6 +37,7 @@ from tractax.inference.verbs import (
 )
 from tractax.io.evidence import evidence, to_frame
 from tractax.io.load import load
+from tractax.learning.fit import fit
 
 __version__ = "0.1.0"
 
@@ -39,9 +48,11 @@ __all__ = [
     "Evidence",
     "EvidenceError",
     "FactorGraph",
+    "Fit",
     "FormatError",
     "ImpossibleEvidence",
     "Marginals",
+    "Mode",
     "ModelError",
     "MostProbable",
     "QueryError",
@@ -50,18 +61,27 @@ __all__ = [
     "UnknownVariable",
     "Variable",
     "compile",
+    "constrain",
     "cost",
+    "entropy",
     "evaluate",
     "evidence",
+    "expfam",
+    "fisher_product",
+    "fisher_solve",
+    "fit",
     "graphs",
     "joint",
+    "kl",
     "load",
     "log_partition",
     "log_prob",
     "marginals",
     "models",
     "most_probable",
+    "mutual_information",
     "sample",
     "semirings",
     "to_frame",
+    "unconstrain",
 ]

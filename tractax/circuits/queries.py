@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.kernels import PROBE, SCALE, Draws, Evaluation, Heaviest, LogPartition
+from tractax.circuits.plan import Plan
 from tractax.core.arrays import ranges, run_of, starts_of, take
 from tractax.core.errors import QueryError
 from tractax.core.evidence import Evidence
@@ -84,8 +85,8 @@ def joint(circuit: Circuit, evidence: Evidence) -> tuple[Array, Float[Array, "*b
 
 @partial(jax.jit, static_argnames="over")
 def most_probable(circuit: Circuit, evidence: Evidence, over: tuple[int, ...]) -> MostProbable:
-    states, soft = _rows(evidence)
-    weights = _weights(circuit)
+    states, soft = rows_of(evidence)
+    weights = weights_of(circuit)
     outputs = [_output(states.shape, np.int32), _output((len(states), 1), weights.dtype)]
     state, log_weight = map_rows(
         Heaviest(circuit.plan, over), stop_gradient([states, weights, *soft]), outputs
@@ -121,7 +122,7 @@ def sample(
     key: PRNGKeyArray, circuit: Circuit, evidence: Evidence, shape: tuple[int, ...]
 ) -> tuple[Int[Array, "... V"], Float[Array, "*batch"]]:
     """Samples, and each row's log weight."""
-    (states, soft), weights = _rows(evidence), _weights(circuit)
+    (states, soft), weights = rows_of(evidence), weights_of(circuit)
     (rows, width), count = states.shape, math.prod(shape)
     seeds = jax.random.bits(key, (rows, 2), np.uint32)
     outputs = [_output((rows, count, width), np.int32), _output((rows, 1), weights.dtype)]
@@ -135,9 +136,9 @@ def sample(
 
 @partial(jax.jit, static_argnames="semiring")
 def evaluate(circuit: Circuit, evidence: Evidence, semiring: Semiring) -> Any:
-    states, soft = _rows(evidence)
+    states, soft = rows_of(evidence)
     kernel, rows = Evaluation(circuit.plan, semiring), len(states)
-    arguments = [states, *map(unmarked, (_weights(circuit), *soft))]
+    arguments = [states, *map(unmarked, (weights_of(circuit), *soft))]
     one_row = [_output((1, *array.shape[1:]), array.dtype) for array in arguments]
     shapes, tree = jax.tree.flatten(jax.eval_shape(kernel.answer, *one_row))
     results = map_rows(kernel, arguments, [_output((rows, *x.shape[1:]), x.dtype) for x in shapes])
@@ -155,21 +156,33 @@ def _field(
     offset: Array | None = None,
     probe: Array | None = None,
 ) -> list[Array]:
-    (states, soft), weights = _rows(evidence), _weights(circuit)
+    states, soft = rows_of(evidence)
+    return field_of(kernel, states, weights_of(circuit), soft, wanted, offset, probe)
+
+
+def field_of(
+    kernel: LogPartition,
+    states: Array,
+    weights: Float[Array, "1 weights"],
+    soft: list[Array],
+    wanted: tuple[int, ...],
+    offset: Array | None = None,
+    probe: Array | None = None,
+) -> list[Array]:
     offset = jnp.zeros((1, 1)) if offset is None else offset.reshape(1, 1)
-    probe = jnp.zeros(len(circuit.domain.entries(kernel.query))) if probe is None else probe
+    probe = jnp.zeros(len(kernel.plan.domain.entries(kernel.query))) if probe is None else probe
     point = [x.astype(weights.dtype) for x in (jnp.ones((1, 1)), weights, probe[None], *soft)]
     return gradient_of_rows(kernel, [states, offset.astype(weights.dtype)], point, wanted)
 
 
-def _rows(evidence: Evidence) -> tuple[Array, list[Array]]:
+def rows_of(evidence: Evidence) -> tuple[Array, list[Array]]:
     """The states with one batch axis, and the soft evidence likewise if there is any."""
     arrays = jax.tree.leaves(evidence)
     states, *soft = (jnp.reshape(x, (math.prod(evidence.shape), x.shape[-1])) for x in arrays)
     return states, soft
 
 
-def _weights(circuit: Circuit) -> Float[Array, "1 weights"]:
+def weights_of(circuit: Circuit) -> Float[Array, "1 weights"]:
     """The model's log weights, in the plan's order."""
     plan, log_weights = circuit.plan, circuit.model.log_weights()
     if circuit.model.layout != plan.layout:
@@ -177,5 +190,9 @@ def _weights(circuit: Circuit) -> Float[Array, "1 weights"]:
             "this circuit was compiled for a model with other variables, scopes or zeros; "
             "compile the new model"
         )
+    return in_plan_order(plan, log_weights)
+
+
+def in_plan_order(plan: Plan, log_weights: Float[Array, " P"]) -> Float[Array, "1 weights"]:
     positions = np.where(plan.weights < 0, len(log_weights), plan.weights).astype(np.int32)
     return take(jnp.append(log_weights, -jnp.inf), positions)[None]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from tractax.core.arrays import quotient
 from tractax.core.semirings import Element, Semiring
 
 # ln 2 in two parts. The first has nine bits, so its product with a moderate exponent is exact.
@@ -51,18 +52,6 @@ def _larger(first: Array, second: Array) -> Array:
     return jnp.where(first > second, first, second)
 
 
-@jax.custom_jvp
-def _quotient(part: Array, whole: Array) -> Array:
-    return part / whole
-
-
-@_quotient.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # JAX's own rule may square the divisor, which underflows where the divisor does not.
-    quotient = _quotient(*primals)
-    return quotient, _quotient(tangents[0] - quotient * tangents[1], primals[1])
-
-
 def _plain_log(value: Array, shift: Array, unit: int = 0) -> Array:
     """The logarithm of a plain float that is stored times `2**unit`."""
     return _log(_normalised(Scaled(value, jnp.full_like(value, -unit))), shift)
@@ -70,7 +59,7 @@ def _plain_log(value: Array, shift: Array, unit: int = 0) -> Array:
 
 def _plain(add: Callable[[Array, Array], Array]) -> Arithmetic:
     return Arithmetic(
-        0.0, 1.0, add, jnp.multiply, jnp.exp, ratio=_quotient, log=_plain_log, gate=jnp.multiply
+        0.0, 1.0, add, jnp.multiply, jnp.exp, ratio=quotient, log=_plain_log, gate=jnp.multiply
     )
 
 

@@ -38,6 +38,18 @@ def take(array: Shaped[ArrayLike, "n *rest"], indices: Int[ArrayLike, "..."]) ->
     )
 
 
+@jax.custom_jvp
+def quotient(part: Array, whole: Array) -> Array:
+    """`part / whole`, whose derivative does not square the divisor, which might underflow."""
+    return part / whole
+
+
+@quotient.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    result = quotient(*primals)
+    return result, quotient(tangents[0] - result * tangents[1], primals[1])
+
+
 def first_of(faults: np.ndarray) -> list[list[int]]:
     """The index of the first true entry, in a list that is empty if there is none."""
     return np.argwhere(faults)[:1].tolist() if faults.any() else []

@@ -5,7 +5,7 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from tractax.core.errors import EvidenceError, QueryError, listing
 from tractax.core.evidence import UNOBSERVED
@@ -64,6 +64,27 @@ def states_of_frame(domain: Domain, data: Any) -> Int[np.ndarray, "rows V"]:
         for variable, position in match_columns(domain, frame.columns).items()
     }
     return side_by_side(domain, columns, len(frame))
+
+
+def numbers_of_frame(data: Any) -> Float[np.ndarray, "rows columns"]:
+    """The columns in their order, with NaN for nulls."""
+    columns = [numbers_of_series(series) for series in _eager(data).iter_columns()]
+    if not columns:
+        raise EvidenceError("the table has no columns")
+    return np.stack(columns, axis=1)
+
+
+def numbers_of_series(data: Any) -> Float[np.ndarray, " rows"]:
+    series = nw.from_native(data, series_only=True)
+    if series.null_count() == len(series):
+        return np.full(len(series), np.nan)
+    if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
+        raise EvidenceError(f"column {series.name!r} holds {series.dtype}, not numbers")
+    return np.asarray(series.cast(nw.Float64).to_numpy(), np.float64)
+
+
+def is_series(data: object) -> bool:
+    return nw.dependencies.is_into_series(data) and not isinstance(data, np.ndarray)
 
 
 def side_by_side(

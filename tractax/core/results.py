@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, KeysView
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,6 +13,8 @@ from tractax.core.errors import QueryError, UnknownVariable, counted
 from tractax.core.evidence import is_known
 from tractax.core.frames import frame_of, frame_of_states
 from tractax.core.variables import Domain, Name, Variable
+
+Model = TypeVar("Model")
 
 _SHOWN = 12
 
@@ -114,6 +116,34 @@ class MostProbable(_ByName):
             return _of_batch(self, self.state)
         states = _shortened([f"{name}={state}" for name, state in self.to_dict().items()], ", ")
         return f"MostProbable({states}; log_weight={float(self.log_weight):.6g})"
+
+
+class Mode(eqx.Module):
+    """The most probable value of a family.
+
+    Attributes:
+        state: The value, in the shape of a draw.
+        log_weight: Its log probability or density, which is +inf where that has no bound.
+        exact: Whether no other value is more probable.
+    """
+
+    state: Any
+    log_weight: Float[Array, "*batch"]
+    exact: Bool[Array, ""]
+
+
+class Fit(eqx.Module, Generic[Model]):
+    """What `tx.fit` returns.
+
+    Attributes:
+        model: The fitted model.
+        history: The mean log likelihood of a row after each step. A family takes one step.
+        converged: For each member of the batch, whether the maximum was found.
+    """
+
+    model: Model
+    history: Float[Array, "steps *batch"]
+    converged: Bool[Array, "*batch"]
 
 
 @partial(jax.jit, static_argnums=2)

@@ -3,26 +3,30 @@
 `evidence` is what `tx.evidence` returns or takes, except a path. An array `[..., V]` holds indices
 of states in the order of `model.variables`, with -1 or NaN where nothing is observed. Costs are in
 units of `tx.cost(model).operations` for each row; a graph is compiled on first use.
+
+For a family, `evidence` is its values, which broadcast with its batch. Only NaN is a gap there.
 """
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from tractax.circuits import queries
 from tractax.circuits.circuit import Circuit
 from tractax.core.errors import ImpossibleEvidence, QueryError, TooLarge
 from tractax.core.evidence import Evidence, is_known
 from tractax.core.observe import observe
-from tractax.core.results import Marginals, MostProbable
+from tractax.core.results import Marginals, Mode, MostProbable
 from tractax.core.semirings import Semiring
 from tractax.core.variables import Names
+from tractax.expfam import queries as families
+from tractax.expfam.distribution import Distribution
+from tractax.expfam.values import read_shape
 from tractax.graphs.network import BayesNet
 from tractax.inference import ancestral
 from tractax.inference.grouping import answered
@@ -31,21 +35,26 @@ from tractax.inference.lowering import Model, circuit_for, graph_of
 MAX_JOINT_STATES = 2**20
 
 
-def log_partition(model: Model, evidence: Any = None) -> Float[Array, "*batch"]:
+def log_partition(model: Model | Distribution, evidence: Any = None) -> Float[Array, "*batch"]:
     """The log of the total weight that agrees with each row: -inf if none does.
 
     On a factor graph its gradient is the factor marginals, summed over rows. Costs one unit.
+    For a family it is `A(η)`, plus the log probability of the values if there are any.
     """
-    evidence = _observed(model, evidence)
+    if isinstance(model, Distribution):
+        return families.log_partition(model, evidence)
+    evidence = observed(model, evidence)
     return answered(queries.log_partition, model, evidence, asked=())
 
 
-def log_prob(model: Model, evidence: Any = None) -> Float[Array, "*batch"]:
+def log_prob(model: Model | Distribution, evidence: Any = None) -> Float[Array, "*batch"]:
     """The log probability of each row, with what it does not observe summed out.
 
     Costs one unit; a factor graph also needs its partition function without evidence, once.
     """
-    evidence = _observed(model, evidence)
+    if isinstance(model, Distribution):
+        return families.log_prob(model, evidence)
+    evidence = observed(model, evidence)
     if isinstance(model.model if isinstance(model, Circuit) else model, BayesNet):
         return log_partition(model, evidence)
 
@@ -65,10 +74,10 @@ def marginals(model: Model, evidence: Any = None) -> Marginals:
         ImpossibleEvidence: For one concrete row of probability zero. In a batch or under `jit`,
             that row's marginals are NaN instead.
     """
-    evidence = _observed(model, evidence)
+    evidence = observed(model, evidence)
     asked = model.query if isinstance(model, Circuit) else None
     result = answered(queries.marginals, model, evidence, asked)
-    _require_possible(evidence, result.log_partition)
+    require_possible(evidence, result.log_partition)
     return result
 
 
@@ -78,53 +87,76 @@ def joint(model: Model, names: Names, evidence: Any = None) -> Float[Array, "...
     They need not share a table. Costs `marginals` for each joint state of all but the last name,
     and treats impossible evidence as it does. The table may have at most 2^20 entries.
     """
-    evidence = _observed(model, evidence)
+    evidence = observed(model, evidence)
     if isinstance(names, Mapping) or not (asked := model.domain.indices(names)):
         raise QueryError("a joint distribution needs at least one variable, before the evidence")
     if (size := math.prod(model.domain.cardinalities[list(asked)].tolist())) > MAX_JOINT_STATES:
         raise TooLarge(f"the joint table has {size:,} entries; the limit is {MAX_JOINT_STATES:,}")
     table, log_z = answered(queries.joint, model, evidence, asked)
-    _require_possible(evidence, log_z)
+    require_possible(evidence, log_z)
     return table
 
 
-def most_probable(model: Model, evidence: Any = None, *, over: Names | None = None) -> MostProbable:
+@overload
+def most_probable(
+    model: Model, evidence: Any = None, *, over: Names | None = None
+) -> MostProbable: ...
+@overload
+def most_probable(model: Distribution, evidence: Any = None) -> Mode: ...
+def most_probable(
+    model: Model | Distribution, evidence: Any = None, *, over: Names | None = None
+) -> MostProbable | Mode:
     """The heaviest joint state that agrees with each row. Costs one unit.
 
     Args:
-        model: A network, factor graph or circuit.
+        model: A network, factor graph or circuit; or a family, for its mode.
         evidence: As for `marginals`; an impossible row of a batch gets states of -1.
         over: For marginal MAP, the variables to maximise over. The other unobserved ones are summed
             out and get -1. That takes a plan of its own, which may be far wider.
     """
-    evidence = _observed(model, evidence)
+    if isinstance(model, Distribution):
+        if over is not None:
+            raise QueryError("a family has no named variables, so it takes no over=")
+        return families.most_probable(model, evidence)
+    evidence = observed(model, evidence)
     everything = tuple(range(len(model.domain)))
     chosen = everything if over is None else tuple(sorted(model.domain.indices(over)))
     asked = None if chosen == everything else chosen
     result = answered(partial(queries.most_probable, over=chosen), model, evidence, asked, asked)
-    _require_possible(evidence, result.log_weight)
+    require_possible(evidence, result.log_weight)
     return result
 
 
 def sample(
-    key: PRNGKeyArray, model: Model, evidence: Any = None, *, shape: int | Sequence[int] = ()
-) -> Int[Array, "... V"]:
+    key: PRNGKeyArray,
+    model: Model | Distribution,
+    evidence: Any = None,
+    *,
+    shape: int | Sequence[int] = (),
+) -> Any:
     """Exact, independent draws of every variable given each row; -1 for an impossible row.
 
     Costs one unit for a row, and then a few steps per variable for each draw. A network without
     evidence is sampled parents first, with no circuit, however wide it is.
+
+    A family's draws are `[*shape, *batch, *event]`, and fill the gaps of any values that are given.
+    Those of a continuous one are differentiable in its parameters.
     """
-    if not isinstance(key, jax.Array | np.ndarray) or isinstance(evidence, int):
+    if (
+        not isinstance(key, jax.Array | np.ndarray)
+        or isinstance(evidence, int)
+        or _is_shape(model, evidence)
+    ):
         raise QueryError("the call is tx.sample(key, model, shape=n)")
-    evidence = _observed(model, evidence)
-    shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    if min(shape, default=0) < 0:
-        raise QueryError(f"the shape {shape} has a negative length")
+    shape = read_shape(shape)
+    if isinstance(model, Distribution):
+        return families.sample(key, model, evidence, shape)
+    evidence = observed(model, evidence)
     if isinstance(model, BayesNet) and _says_nothing(evidence):
         return ancestral.sample(key, model, shape)
     circuit = circuit_for(model, evidence, repeatable=True)
     samples, log_z = queries.sample(key, circuit, evidence, shape)
-    _require_possible(evidence, log_z)
+    require_possible(evidence, log_z)
     return samples
 
 
@@ -133,16 +165,28 @@ def evaluate(model: Model, evidence: Any = None, *, semiring: Semiring) -> Any:
 
     The sum and the product are those of `semiring`; see `tx.semirings`. Costs one unit.
     """
-    evidence = _observed(model, evidence)
+    evidence = observed(model, evidence)
     return queries.evaluate(circuit_for(model, evidence), evidence, semiring)
 
 
-def _observed(model: Model, evidence: Any) -> Evidence:
+def observed(model: Model, evidence: Any) -> Evidence:
+    if isinstance(model, Distribution):
+        raise QueryError(
+            f"this needs named variables, which a {type(model).__name__} does not have; "
+            "its marginals are its mean, variance and mean_parameters"
+        )
     if not isinstance(model, Model):
         raise QueryError(
-            f"the model must be a BayesNet, FactorGraph or Circuit, not a {type(model).__name__}"
+            f"the model must be a BayesNet, FactorGraph, Circuit or family, "
+            f"not a {type(model).__name__}"
         )
     return observe(model.domain, evidence)
+
+
+def _is_shape(model: Model | Distribution, evidence: Any) -> bool:
+    """Other libraries take the shape third. As values, whole numbers would leave nothing to draw."""
+    is_tuple = isinstance(model, Distribution) and isinstance(evidence, tuple)
+    return is_tuple and all(isinstance(size, int) for size in evidence)
 
 
 def _says_nothing(evidence: Evidence) -> bool:
@@ -152,6 +196,6 @@ def _says_nothing(evidence: Evidence) -> bool:
     )
 
 
-def _require_possible(evidence: Evidence, log_weight: Array) -> None:
+def require_possible(evidence: Evidence, log_weight: Array) -> None:
     if not evidence.shape and is_known(log_weight) and np.asarray(log_weight) == -np.inf:
         raise ImpossibleEvidence(f"no state of nonzero weight agrees with {evidence!r}")

@@ -1,0 +1,1 @@
+"""Bayesian updates in closed form."""

@@ -1,0 +1,80 @@
+"""Student's distributions, which predict a normal variable of unknown variance."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tractax.expfam import constraints
+from tractax.expfam.distribution import Distribution, parameter
+from tractax.expfam.families.gamma import over_excess
+from tractax.expfam.numerics import draws, matrices
+from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.matrices import Vector, apply, total
+from tractax.expfam.numerics.stirling import log_rising
+
+
+def _log_kernel(df: Floats, size: int, squares: Floats) -> Floats:
+    log_gammas = log_rising(df / 2, jnp.full_like(df, size / 2))
+    return log_gammas - size / 2 * jnp.log(math.pi * df) - (df + size) / 2 * jnp.log1p(squares / df)
+
+
+def _stretch(key: PRNGKeyArray, df: Floats, shape: Shape) -> Floats:
+    return jnp.exp((jnp.log(df / 2) - draws.gamma(key, df / 2, shape)[1]) / 2)
+
+
+class StudentT(Distribution):
+    """`loc + scale t`, where `t` has `df` degrees of freedom."""
+
+    df: Float[Array, "*batch"] = parameter(constraints.positive)
+    loc: Float[Array, "*batch"] = parameter(constraints.real)
+    scale: Float[Array, "*batch"] = parameter(constraints.positive)
+
+    def _log_prob(self, x: Floats) -> Floats:
+        return _log_kernel(self.df, 1, ((x - self.loc) / self.scale) ** 2) - jnp.log(self.scale)
+
+    def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
+        first, second = jax.random.split(key)
+        noise = draws.normal(first, shape, self.loc) * _stretch(second, self.df, shape)
+        return self.loc + self.scale * noise
+
+    def _mode(self) -> Floats:
+        return self.loc
+
+    def _mean(self) -> Floats:
+        return jnp.where(self.df > 1, self.loc, jnp.nan)
+
+    def _variance(self) -> Floats:
+        return over_excess(self.df * self.scale**2, self.df - 2)
+
+
+class MultivariateStudentT(Distribution):
+    """A vector whose covariance is `scale df / (df - 2)`."""
+
+    df: Float[Array, "*batch"] = parameter(constraints.positive)
+    loc: Float[Array, "*batch D"] = parameter(constraints.real.over("D"))
+    scale: Float[Array, "*batch D D"] = parameter(constraints.positive_definite)
+    support: ClassVar[Any] = constraints.real.over("D")
+
+    def _log_prob(self, x: Vector) -> Floats:
+        squares = total(apply(matrices.whitener(self.scale), x - self.loc) ** 2)
+        return _log_kernel(self.df, x.shape[-1], squares) - matrices.log_det(self.scale) / 2
+
+    def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
+        first, second = jax.random.split(key)
+        noise = draws.normal(first, shape + self.loc.shape[-1:], self.loc)
+        noise *= _stretch(second, self.df, shape)[..., None]
+        return self.loc + apply(matrices.cholesky(self.scale), noise)
+
+    def _mode(self) -> Vector:
+        return self.loc
+
+    def _mean(self) -> Vector:
+        return jnp.where(self.df[..., None] > 1, self.loc, jnp.nan)
+
+    def _variance(self) -> Vector:
+        df = self.df[..., None]
+        return over_excess(df * matrices.diagonal(self.scale), df - 2)

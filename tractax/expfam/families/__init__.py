@@ -1,0 +1,1 @@
+"""The built-in families, with a module for each kind of value."""

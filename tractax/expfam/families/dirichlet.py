@@ -1,0 +1,189 @@
+"""Random probabilities: independent gamma variables, over their sum."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tractax.core.errors import ModelError
+from tractax.expfam import constraints
+from tractax.expfam.distribution import parameter
+from tractax.expfam.families.chances import faces
+from tractax.expfam.families.gamma import Gamma
+from tractax.expfam.family import Family
+from tractax.expfam.image import Image
+from tractax.expfam.numerics import draws, stirling
+from tractax.expfam.numerics.deviance import Floats, cross, deviance, resolved
+from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.matrices import Vector, is_largest, others, total
+from tractax.expfam.numerics.roots import invert_decreasing
+from tractax.expfam.numerics.stirling import log_gamma_excess
+from tractax.expfam.rows import Rows
+
+Moments = tuple[Vector, Floats]
+"""`E log x`, and the spread `-log Σ exp(E log x)`, which is near zero at a high concentration."""
+
+
+class Dirichlet(Family):
+    """Probabilities whose means are proportional to `concentration`. Statistic: `log x`.
+
+    As for `Gamma`, the base measure is `1 / Π x`, and the natural parameter is the concentration.
+    """
+
+    concentration: Float[Array, "*batch K"] = parameter(constraints.positive.over("D"))
+    support: ClassVar[Any] = constraints.simplex
+
+    def __check_init__(self) -> None:
+        require_two(self, "concentration")
+
+    def _statistics(self, x: Vector) -> Vector:
+        return jnp.log(x)
+
+    def _log_base_measure(self, x: Vector) -> Floats:
+        return -total(jnp.log(x))
+
+    def _log_partition(self) -> Floats:
+        return _log_beta(self.concentration)
+
+    def _log_means(self) -> Vector:
+        return -jnp.log1p(others(self.concentration) / self.concentration)
+
+    def _spreads(self) -> Vector:
+        """`log E x - E log x`."""
+        return stirling.spread_lost(self.concentration, others(self.concentration))
+
+    def _mean_parameters(self) -> Vector:
+        return self._log_means() - self._spreads()
+
+    def _moments(self) -> Moments:
+        return _moments(self._log_means(), self._spreads())
+
+    @classmethod
+    def _centred(cls, mean_logs: Vector) -> Moments:
+        magnitude = -total(jnp.exp(mean_logs) * mean_logs)
+        return mean_logs, resolved(-_log_sum_exp(mean_logs), magnitude)
+
+    def _moments_of(self, x: Vector, rows: Rows) -> Moments:
+        x = x / total(x)[..., None]
+        mean = rows.centre(x, 1)
+        log_means = -jnp.log1p(others(mean) / mean)
+        return _moments(log_means, rows.mean(deviance(mean, x), 1) / mean)
+
+    @classmethod
+    def _from_moments(cls, moments: Moments) -> Self:
+        """The largest concentration gives all the others, so one equation remains."""
+        mean_logs, spread = moments
+        top = is_largest(mean_logs)
+        lags = mean_logs - total(jnp.where(top, mean_logs, 0))[..., None]
+
+        def member(largest: Floats) -> Self:
+            rest = stirling.inverse_digamma(lags + stirling.digamma(largest)[..., None])
+            return cls(jnp.where(top, largest[..., None], rest))
+
+        start = (mean_logs.shape[-1] - 1) / (2 * spread * total(jnp.exp(lags)))
+        return member(invert_decreasing(lambda a: member(a)._moments()[1], spread, start))
+
+    def _log_prob(self, x: Vector) -> Floats:
+        whole, length = total(self.concentration), total(x)
+        terms = Gamma(self.concentration, (whole / length)[..., None])._log_prob(x)
+        value = total(terms) + log_gamma_excess(whole) + x.shape[-1] * jnp.log(length)
+        return jnp.where(value == value, value, -jnp.inf)  # a zero that cannot be outweighs a pole
+
+    def _entropy(self) -> Floats:
+        a = self.concentration
+        terms = (a - 1) * self._spreads() + log_gamma_excess(a) + self._log_means()
+        return total(terms) - log_gamma_excess(total(a))
+
+    def _kl(self, other: Self) -> Floats:
+        a, b = self.concentration, other.concentration
+        a_sum, b_sum = total(a)[..., None], total(b)[..., None]
+        inverse = 1 / (b * a_sum)
+        ratio, growth = a * b_sum * inverse, cross(a, b_sum, b, a_sum) * inverse  # of the means
+        terms = b * deviance(1.0, ratio, growth, jnp.log(ratio)) + stirling.shape_divergence(a, b)
+        return total(terms) - stirling.shape_divergence(a_sum, b_sum)[..., 0]
+
+    def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
+        return faces(self._log_gammas(key, shape)).value
+
+    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Vector:
+        return faces(self._log_gammas(key, shape)).log
+
+    def _log_gammas(self, key: PRNGKeyArray, shape: Shape) -> Vector:
+        """Relative to the largest concentration, as large logarithms would lose digits."""
+        a = self.concentration
+        x, log_x = draws.gamma(key, a, shape + a.shape[-1:])
+        unit = jax.lax.stop_gradient(a.max(axis=-1, keepdims=True))
+        return jnp.where(a < 1, log_x - jnp.log(unit), jnp.log(jnp.where(a < 1, 1, x) / unit))
+
+    def _mode(self) -> Vector:
+        a = self.concentration
+        flat, peaked = (a == 1).all(axis=-1, keepdims=True), (a > 1).any(axis=-1, keepdims=True)
+        weights = jnp.where(peaked, jnp.maximum(a - 1, 0), flat | is_largest(a))
+        return weights / total(weights)[..., None]
+
+    def _mean(self) -> Vector:
+        return self.concentration / total(self.concentration)[..., None]
+
+    def _variance(self) -> Vector:
+        return self._mean() * others(self._mean()) / (total(self.concentration)[..., None] + 1)
+
+
+def require_two(family: Family, name: str) -> None:
+    if jnp.shape(jnp.asarray(getattr(family, name)))[-1:] == (1,):
+        raise ModelError(f"{family._name}: {name} needs at least two entries on its last axis")
+
+
+@jax.custom_jvp
+def _log_beta(a: Vector) -> Floats:
+    log_means = Dirichlet(a)._log_means()
+    return total(a * log_means + log_gamma_excess(a)) - log_gamma_excess(total(a))
+
+
+# Differentiating that sum would cancel.
+_log_beta.defjvps(lambda tangent, _, a: total(tangent * Dirichlet(a).mean_parameters))
+
+
+def _log_sum_exp(logs: Vector) -> Floats:
+    """Right to its last digits when it is near zero."""
+    top = is_largest(logs)
+    largest = total(jnp.where(top, logs, 0))
+    return largest + jnp.log1p(total(jnp.where(top, 0, jnp.exp(logs - largest[..., None]))))
+
+
+def _moments(log_means: Vector, spreads: Vector) -> Moments:
+    lost = total(jnp.exp(log_means) * jnp.expm1(-spreads))
+    near = lost > -0.5
+    small = -jnp.log1p(jnp.where(near, lost, 0))
+    return log_means - spreads, jnp.where(near, small, -_log_sum_exp(log_means - spreads))
+
+
+class Beta(Image):
+    """A probability with mean `alpha / (alpha + beta)`. Statistic: `[log x, log(1 - x)]`."""
+
+    alpha: Float[Array, "*batch"] = parameter(constraints.positive)
+    beta: Float[Array, "*batch"] = parameter(constraints.positive)
+    support: ClassVar[Any] = constraints.unit_interval
+    _source_type: ClassVar[type[Family]] = Dirichlet
+
+    def _source(self) -> Dirichlet:
+        return Dirichlet(jnp.stack([self.alpha, self.beta], axis=-1))
+
+    @classmethod
+    def _of(cls, source: Dirichlet) -> Self:
+        return cls(*jnp.unstack(source.concentration, axis=-1))
+
+    @staticmethod
+    def _inward(statistics: Any) -> Vector:
+        if isinstance(statistics, tuple) or statistics.shape[-1:] != (2,):
+            raise ModelError("Beta has one statistic, an array whose last axis has two entries")
+        return statistics
+
+    def _forward(self, y: Vector) -> Floats:
+        return y[..., 0]
+
+    def _backward(self, x: Floats) -> Vector:
+        return jnp.stack([x, 1 - x], axis=-1)
+
+    def _statistics(self, x: Floats) -> Vector:
+        return jnp.stack([jnp.log(x), jnp.log1p(-x)], axis=-1)

@@ -1,0 +1,93 @@
+"""The deviance `x log(x / y) - x + y`, into which densities and divergences are regrouped.
+
+Textbook formulas subtract terms that grow with the concentration. Written with deviances, they add
+terms that are each small and not negative.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from tractax.core.arrays import quotient
+
+Floats = Float[Array, "..."]
+
+
+def log(x: Floats | float) -> Floats:
+    """The logarithm, with a derivative of zero where it is -inf."""
+    zero = jnp.equal(x, 0)
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, x)))
+
+
+def times_log(x: Floats, logarithm: Floats) -> Floats:
+    """`x * logarithm` for an `x` that is zero wherever the logarithm is -inf."""
+    return x * jnp.where(logarithm == -jnp.inf, 0, logarithm)
+
+
+def artanh_tail(square: Floats, most: float = 1 / 9) -> Floats:
+    """`artanh(s) / s - 1`, given the square of `s`, which is at most `most`."""
+    eps, terms = jnp.finfo(square.dtype).eps, 1
+    while most**terms > 4 * eps:
+        terms += 1
+    result = jnp.zeros_like(square)
+    for n in range(terms, 0, -1):
+        result = square * (1 / (2 * n + 1) + result)
+    return result
+
+
+def deviance(
+    x: Floats | float,
+    y: Floats,
+    difference: Floats | None = None,
+    log_ratio: Floats | None = None,
+) -> Floats:
+    """`x log(x / y) - x + y`, to nearly all its digits, for arguments that are not negative.
+
+    Args:
+        x: May be zero.
+        y: May be zero, which gives infinity unless `x` is too.
+        difference: `y - x`, if it is known better than by subtracting.
+        log_ratio: `log(y / x)`, if it is known already, or `y` may have underflowed.
+    """
+    difference = y - x if difference is None else difference
+    log_ratio = log(y) - log(x) if log_ratio is None else log_ratio
+    near = 3 * abs(difference) < x + y
+    s = quotient(jnp.where(near, difference, 0), jnp.where(near, x + y, 1))
+    series = s * (difference - 2 * x * artanh_tail(s * s))  # as log(y / x) = 2 artanh(s)
+    direct = difference - x * jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
+    return jnp.where(near, series, jnp.where(log_ratio == -jnp.inf, jnp.inf, direct))
+
+
+def cross(a: Floats, b: Floats, c: Floats, d: Floats) -> Floats:
+    """`a b - c d`, right even where the products nearly cancel."""
+
+    def halves(x: Floats) -> tuple[Floats, Floats]:
+        info = jnp.finfo(x.dtype)
+        high = lax.reduce_precision(lax.stop_gradient(x), info.nexp, (info.nmant - 1) // 2)
+        return high, x - high
+
+    # Products of halves are exact, with or without fused multiply-adds.
+    (a, a_low), (b, b_low), (c, c_low), (d, d_low) = map(halves, (a, b, c, d))
+    middle = (a * b_low + a_low * b) - (c * d_low + c_low * d)
+    return (a * b - c * d) + middle + (a_low * b_low - c_low * d_low)
+
+
+def with_value(value: Floats, smooth: Floats) -> Floats:
+    """`value`, with the derivatives of `smooth`, which must be finite."""
+    return lax.stop_gradient(value) + (smooth - lax.stop_gradient(smooth))
+
+
+def not_negative(divergence: Floats) -> Floats:
+    """Zero where rounding went below it, with the derivatives unchanged."""
+    return jnp.where(divergence < 0, divergence - lax.stop_gradient(divergence), divergence)
+
+
+def resolved(spread: Floats, magnitude: Floats) -> Floats:
+    """A positive `spread` that came from subtracting numbers of some `magnitude`.
+
+    Where rounding has left nothing of it, any spread below that rounding has the same mean
+    parameters, and one is chosen. Where it is negative beyond rounding, the result is NaN.
+    """
+    rounding = jnp.finfo(spread.dtype).eps * magnitude
+    lost = jnp.where(spread >= -8 * rounding, rounding / 4, jnp.nan)
+    return with_value(jnp.where(spread > 0, spread, lost), spread)

@@ -1,0 +1,181 @@
+"""Batches of vectors and of positive definite matrices.
+
+Short axes are unrolled: LAPACK, matrix products and reductions all pay more for each small item
+than its arithmetic costs.
+"""
+
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from tractax.expfam.numerics.deviance import Floats, deviance, with_value
+
+Vector = Float[Array, "*batch D"]
+Matrix = Float[Array, "*batch rows columns"]
+
+_SHORT = 4
+
+
+def total(vector: Vector) -> Floats:
+    """The sum over the last axis."""
+    if not 0 < vector.shape[-1] <= _SHORT:
+        return vector.sum(axis=-1)
+    return reduce(jnp.add, jnp.unstack(vector, axis=-1))
+
+
+def is_largest(vector: Vector) -> Bool[Array, "*batch D"]:
+    """True at the first of the largest entries."""
+    positions = lax.broadcasted_iota(int, vector.shape, vector.ndim - 1)
+    return positions == jnp.argmax(vector, axis=-1, keepdims=True)
+
+
+def others(vector: Vector) -> Vector:
+    """For each entry, the sum of the rest, which subtracting the largest from the sum would lose."""
+    if vector.shape[-1] == 2:
+        return vector[..., ::-1]
+    top = is_largest(vector)
+    return jnp.where(
+        top, total(jnp.where(top, 0, vector))[..., None], total(vector)[..., None] - vector
+    )
+
+
+def product(*matrices: Matrix) -> Matrix:
+    def pair(left: Matrix, right: Matrix) -> Matrix:
+        if not 0 < left.shape[-1] <= _SHORT:
+            return jnp.einsum("...ij,...jk->...ik", left, right, precision="highest")
+        terms = (left[..., :, k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
+        return reduce(jnp.add, terms)
+
+    return reduce(pair, matrices)
+
+
+def apply(matrix: Matrix, vector: Vector) -> Vector:
+    return product(matrix, vector[..., None])[..., 0]
+
+
+def outer(left: Vector, right: Vector) -> Matrix:
+    return left[..., :, None] * right[..., None, :]
+
+
+def scaled(factor: Floats, matrix: Matrix) -> Matrix:
+    return factor[..., None, None] * matrix
+
+
+def symmetric(matrix: Matrix) -> Matrix:
+    return (matrix + matrix.mT) / 2
+
+
+def diagonal(matrix: Matrix) -> Vector:
+    if matrix.shape[-1] > _SHORT:
+        return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    return jnp.stack([matrix[..., i, i] for i in range(matrix.shape[-1])], axis=-1)
+
+
+def identity(like: Matrix | Vector) -> Float[Array, "D D"]:
+    return jnp.eye(like.shape[-1], dtype=like.dtype)
+
+
+def squared_norm(matrix: Matrix) -> Floats:
+    return total(total(matrix**2))
+
+
+def cholesky(matrix: Matrix) -> Matrix:
+    """The lower factor of the symmetric part, with NaN if that is not positive definite."""
+    size = matrix.shape[-1]
+    if size > _SHORT:
+        return jnp.linalg.cholesky(matrix)
+    lower: dict[tuple[int, int], Array] = {}
+    for i in range(size):
+        for j in range(i + 1):
+            rest = (matrix[..., i, j] + matrix[..., j, i]) / 2
+            rest -= sum(lower[i, k] * lower[j, k] for k in range(j))
+            lower[i, j] = jnp.sqrt(rest) if i == j else rest / lower[j, j]
+    return _assembled(lower, size)
+
+
+def inverse_lower(lower: Matrix) -> Matrix:
+    size = lower.shape[-1]
+    if size > _SHORT:
+        units = jnp.broadcast_to(identity(lower), lower.shape)
+        return lax.linalg.triangular_solve(lower, units, left_side=True, lower=True)
+    inverse: dict[tuple[int, int], Array] = {}
+    for i in range(size):
+        inverse[i, i] = 1 / lower[..., i, i]
+        for j in range(i):
+            inverse[i, j] = (
+                -sum(lower[..., i, k] * inverse[k, j] for k in range(j, i)) * inverse[i, i]
+            )
+    return _assembled(inverse, size)
+
+
+def _assembled(entries: dict[tuple[int, int], Array], size: int) -> Matrix:
+    zero = jnp.zeros_like(entries[0, 0])
+    rows = [[entries.get((i, j), zero) for j in range(size)] for i in range(size)]
+    return jnp.stack([jnp.stack(row, axis=-1) for row in rows], axis=-2)
+
+
+def whitener(matrix: Matrix) -> Matrix:
+    """The lower triangular `W` for which `W matrix Wᵀ` is the identity."""
+    return inverse_lower(cholesky(matrix))
+
+
+def inverse(matrix: Matrix) -> Matrix:
+    factor = whitener(matrix)
+    return product(factor.mT, factor)
+
+
+def solve(matrix: Matrix, right: Matrix) -> Matrix:
+    factor = whitener(matrix)
+    return product(factor.mT, product(factor, right))
+
+
+def log_det(matrix: Matrix) -> Floats:
+    return 2 * total(jnp.log(diagonal(cholesky(matrix))))
+
+
+def is_positive_definite(matrix: Matrix) -> Array:
+    """And symmetric, to a thousandth of each entry's scale."""
+    scales = jnp.sqrt(diagonal(matrix))
+    is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * outer(scales, scales)
+    return is_symmetric.all(axis=(-2, -1)) & jnp.isfinite(log_det(matrix))
+
+
+def resolved(spread: Matrix, magnitude: Vector) -> Matrix:
+    """As for scalars, given the magnitudes that were subtracted on the diagonal."""
+    rounding = 2 * spread.shape[-1] * jnp.finfo(spread.dtype).eps * magnitude
+    lost = ~jnp.isfinite(log_det(lax.stop_gradient(spread)))
+    return with_value(spread + scaled(lost, identity(spread) * rounding[..., None]), spread)
+
+
+def unless_singular(matrix: Matrix) -> Matrix:
+    """NaN for a sum of squares that only rounding has made positive definite."""
+    left = diagonal(cholesky(lax.stop_gradient(matrix))) ** 2 / diagonal(matrix)
+    regular = (left > 4 * matrix.shape[-1] * jnp.finfo(matrix.dtype).eps).all(axis=-1)
+    return jnp.where(regular[..., None, None], matrix, jnp.nan)
+
+
+class Comparison(NamedTuple):
+    """Of `y⁻¹ x`: the log determinant, and the deviance `trace - log determinant - D`."""
+
+    log_det: Floats
+    deviance: Floats
+
+
+def compare(x: Matrix, y: Matrix, difference: Matrix | None = None) -> Comparison:
+    """`difference` is `x - y`, if it is known better than by subtracting."""
+    factor = whitener(y)
+    change = product(factor, x - y if difference is None else difference, factor.mT)
+    # Factoring x loses as many digits as its condition number has, so near y only the change is.
+    near = squared_norm(change) < 0.25
+    change = jnp.where(near[..., None, None], change, 0)
+    lower = jnp.where(
+        near[..., None, None], cholesky(identity(x) + change), product(factor, cholesky(x))
+    )
+    below, roots = total(jnp.tril(lower, -1) ** 2), diagonal(lower)
+    small = diagonal(change) - jnp.where(near[..., None], below, 0)
+    excess = jnp.where(near[..., None], small, roots**2 - 1)
+    logs = jnp.where(near[..., None], jnp.log1p(small), 2 * jnp.log(roots))
+    return Comparison(total(logs), total(below + deviance(1.0, roots**2, excess, logs)))

@@ -1,0 +1,1 @@
+"""Training families with Optax: by natural gradients, or in unconstrained coordinates."""

@@ -1,0 +1,103 @@
+"""Natural gradients, as Optax transformations.
+
+Updates stay in the shape of the parameters throughout, as tangents to them, so any transformation
+can come between the two halves.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from tractax.core.errors import ModelError, QueryError
+from tractax.expfam.distribution import compiled
+from tractax.expfam.family import Family
+from tractax.expfam.numerics.roots import iterate, select
+
+_HALVINGS = 100
+
+
+def natural_gradient(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """Descent along `F⁻¹ ∇` in the natural parameters of each family among the parameters.
+
+    Other leaves get plain gradient descent. A learning rate of one on a conjugate objective lands
+    on its optimum. `update` needs the parameters.
+    """
+    scaled = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(scale_by_inverse_fisher(), scaled, step_in_natural_parameters())
+
+
+def scale_by_inverse_fisher() -> optax.GradientTransformation:
+    """Turn the gradient of each family into its natural gradient. It goes first in a chain."""
+    return _for_families(_natural_gradient)
+
+
+def step_in_natural_parameters() -> optax.GradientTransformation:
+    """Take each family's update along a straight line in natural parameters. It goes last.
+
+    A member whose step would leave its domain goes between a quarter and half of the way out.
+    """
+    return _for_families(_step)
+
+
+def _for_families(change: Callable[[Any, Any], Family]) -> optax.GradientTransformation:
+    def init(params: Any) -> optax.EmptyState:
+        for family in filter(_is_family, jax.tree.leaves(params, _is_family)):
+            for name, shape in family._batch_shapes().items():
+                if shape != family.batch_shape:
+                    raise ModelError(
+                        f"the members of this {family._name} share their {name}, so they have no "
+                        "natural gradients of their own; index it with [...] to give each a copy"
+                    )
+        return optax.EmptyState()
+
+    def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
+        if params is None:
+            raise QueryError("natural gradients need the parameters: update(grads, state, params)")
+
+        def one(own: Any, update: Any) -> Any:
+            return change(own, update) if _is_family(own) and update is not None else update
+
+        return jax.tree.map(one, params, updates, is_leaf=_is_family), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _is_family(node: Any) -> bool:
+    return isinstance(node, Family)
+
+
+@compiled
+def _natural_gradient(family: Family, gradient: Family) -> Family:
+    return family._natural_gradient(gradient)
+
+
+@compiled
+def _step(family: Family, update: Family) -> Family:
+    natural, direction = jax.jvp(type(family)._natural, (family,), (update,))
+
+    def change(length: Array) -> Family:
+        def moved(eta: Array, step: Array) -> Array:
+            return eta + length.reshape(length.shape + (1,) * (step.ndim - length.ndim)) * step
+
+        after = family._at(jax.tree.map(moved, natural, direction))
+        return jax.tree.map(lambda new, old: jnp.where(new == old, 0, new - old), after, family)
+
+    def is_inside(length: Array) -> Array:
+        return jax.tree.map(jnp.add, family, change(length))._is_valid()
+
+    def shorten(length: Array) -> tuple[Array, Array]:
+        return length / 2, is_inside(length)
+
+    whole = jnp.ones(family.batch_shape, jax.tree.leaves(family)[0].dtype)
+    fits = is_inside(whole)
+    length, found = iterate(shorten, whole / 2, fits, _HALVINGS)
+    # Where no step is short enough, the update is not finite, and Optax should see that.
+    return select(
+        found,
+        change(jnp.where(fits, 1, jax.lax.stop_gradient(length))),
+        family._mapped(lambda *_: jnp.nan),
+    )

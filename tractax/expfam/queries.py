@@ -1,0 +1,233 @@
+"""The verbs, for a distribution over numbers. NaN is a gap; an invalid traced member gives NaN."""
+
+import abc
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from tractax.core.errors import QueryError
+from tractax.core.evidence import is_known
+from tractax.core.results import Mode
+from tractax.expfam.distribution import (
+    Distribution,
+    Value,
+    common_shape,
+    compiled,
+    shaped_like_draws,
+)
+from tractax.expfam.family import Family, Statistics
+from tractax.expfam.numerics.deviance import Floats, not_negative
+from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.matrices import Vector
+from tractax.expfam.numerics.roots import select
+from tractax.expfam.rows import Rows
+from tractax.expfam.values import (
+    first_partial,
+    gaps_in,
+    read_numbers,
+    read_values,
+    refuse_partial,
+    supported,
+)
+
+
+class Marginalisable(Distribution):
+    """A distribution of vectors that can integrate out some entries of a value."""
+
+    @abc.abstractmethod
+    def _log_marginal(self, x: Vector, /) -> Floats: ...
+
+    def _given(self, x: Vector, /) -> Self:
+        """The gaps given the rest, with an independent unit normal about each entry of the rest."""
+        raise self._lacks("conditionals", "_given")
+
+    def _fitted_to_gaps(self, x: Vector, rows: Rows, /) -> Self:
+        raise self._lacks("a fit to values with gaps", "_fitted_to_gaps")
+
+
+def read(distribution: Distribution, data: Any) -> tuple[Value, bool]:
+    """The values, and whether any may be partly NaN and can be integrated out."""
+    x = read_values(distribution, data)
+    if isinstance(distribution, Marginalisable):
+        return x, first_partial(distribution, x) != []
+    refuse_partial(distribution, x)
+    return x, False
+
+
+def by_gaps(distribution: Any, x: Value, some: Callable[[], Any], none: Callable[[], Any]) -> Any:
+    """`some()` if any value is partly NaN, and otherwise the cheaper `none()`."""
+    gaps = gaps_in(distribution, lax.stop_gradient(x))
+    return lax.cond(_anywhere(gaps.some & ~gaps.all), jax.checkpoint(some), none)  # pyright: ignore
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Over the axes of `vmap` too, so that a branch on it stays a branch."""
+    return flags.any()
+
+
+_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+
+
+def log_prob(distribution: Distribution, data: Any) -> Floats:
+    if data is None:
+        return jnp.zeros(distribution.batch_shape, jax.tree.leaves(distribution)[0].dtype)
+    return log_marginal(distribution, *read(distribution, data))
+
+
+@partial(compiled, static_argnums=2)
+def log_marginal(distribution: Any, x: Value, partly: bool = False) -> Floats:
+    def whole() -> Floats:
+        (inside, harmless), gaps = supported(distribution, x), gaps_in(distribution, x)
+        otherwise = jnp.where(gaps.all, 0, jnp.where(gaps.some, jnp.nan, -jnp.inf))
+        value = distribution._log_prob(harmless)
+        # Choosing -inf again gives it a derivative of zero.
+        return jnp.where(inside, jnp.where(value == -jnp.inf, -jnp.inf, value), otherwise)
+
+    some = partial(distribution._log_marginal, x) if partly else None
+    return _if_valid(by_gaps(distribution, x, some, whole) if some else whole(), distribution)
+
+
+def log_partition(distribution: Distribution, data: Any) -> Floats:
+    whole = _log_partition(distribution)
+    return whole if data is None else _added(whole, log_prob(distribution, data))
+
+
+_added = compiled(jnp.add)
+
+
+@compiled
+def _log_partition(distribution: Distribution) -> Floats:
+    is_family = isinstance(distribution, Family)
+    return _if_valid(distribution._log_partition() if is_family else jnp.zeros(()), distribution)
+
+
+def sample(key: PRNGKeyArray, distribution: Distribution, data: Any, shape: Shape) -> Value:
+    return _sample(key, distribution, *_read_if_any(distribution, data), shape)
+
+
+@partial(compiled, static_argnums=(3, 4))
+def _sample(key: PRNGKeyArray, distribution: Any, x: Value, partly: bool, shape: Shape) -> Value:
+    return _completed(distribution, x, partly, shape, lambda given, full: given._sample(key, full))
+
+
+def most_probable(distribution: Distribution, data: Any) -> Mode:
+    return _most_probable(distribution, *_read_if_any(distribution, data))
+
+
+@partial(compiled, static_argnums=2)
+def _most_probable(distribution: Distribution, x: Value, partly: bool) -> Mode:
+    state = _completed(distribution, x, partly, (), lambda given, _: given._mode())
+    dtype = jax.tree.leaves(distribution)[0].dtype
+    log_weight = log_marginal(distribution, jax.tree.map(lambda x: x.astype(dtype), state))
+    is_mode = True if x is None else gaps_in(distribution, x).all
+    log_weight = jnp.where(is_mode, distribution._log_prob_of_mode(log_weight), log_weight)
+    return Mode(state, _if_valid(log_weight, distribution), jnp.array(True))
+
+
+def entropy(distribution: Distribution, data: Any) -> Floats:
+    return _entropy(distribution, *_read_if_any(distribution, data))
+
+
+@partial(compiled, static_argnums=2)
+def _entropy(distribution: Any, x: Value, partly: bool) -> Floats:
+    if x is None:
+        return _if_valid(distribution._entropy(), distribution)
+    if partly:
+        observed = (~jnp.isnan(x)).sum(axis=-1, dtype=x.dtype)
+        left = distribution._given(x)._entropy() - observed * math.log(2 * math.pi * math.e) / 2
+    else:
+        left = distribution._entropy()
+    left = jnp.where(gaps_in(distribution, x).some, left, 0)
+    return jnp.where(log_marginal(distribution, x, partly) > -jnp.inf, left, jnp.nan)
+
+
+def kl(p: Any, q: Any) -> Floats:
+    if not isinstance(p, Family) or not isinstance(q, Family):
+        raise QueryError(f"there is no KL divergence from {type(p).__name__} to {type(q).__name__}")
+    if p._sizes() != q._sizes():
+        raise QueryError(
+            f"the sizes {p._sizes()} of {p._name} and {q._sizes()} of {q._name} differ"
+        )
+    common_shape({"p": p.batch_shape, "q": q.batch_shape}, "the batch shapes", QueryError)
+    for name in p._known().keys() & q._known().keys():
+        ours, theirs = getattr(p, name), getattr(q, name)
+        if is_known(ours) and is_known(theirs) and (np.asarray(ours) != np.asarray(theirs)).any():
+            raise QueryError(f"the KL divergence needs the same {name} in both")
+    return _kl(p, q)
+
+
+@compiled
+def _kl(p: Family, q: Family) -> Floats:
+    dtype = jnp.result_type(*jax.tree.leaves((p, q)))
+    first, second = jax.tree.map(lambda x: x.astype(dtype), (p, q))
+    if type(first) is not type(second):
+        first, second = first._widened(), second._widened()
+    if type(first) is not type(second):
+        raise QueryError(f"the KL divergence needs one family, not {p._name} and {q._name}")
+    divergence = not_negative(first._kl(second))
+    for name, ours in first._known().items():
+        divergence = jnp.where(ours == getattr(second, name), divergence, jnp.nan)
+    return _if_valid(_if_valid(divergence, p), q)
+
+
+def fisher(family: Any, method: str, vector: Statistics) -> Statistics:
+    if not isinstance(family, Family):
+        raise QueryError(f"a {type(family).__name__} is not an exponential family")
+    dtype, parts = jax.tree.leaves(family)[0].dtype, vector if isinstance(vector, tuple) else None
+    read_part = partial(read_numbers, label="the vector", dtype=dtype)
+    return _fisher(family, method, tuple(map(read_part, parts)) if parts else read_part(vector))
+
+
+@partial(compiled, static_argnums=1)
+def _fisher(family: Family, method: str, vector: Statistics) -> Statistics:
+    given, needed = (jax.tree.map(jnp.shape, tree) for tree in (vector, family._full_natural()))
+    if given != needed:
+        raise QueryError(f"the vector needs the natural parameters' shapes, {needed}, not {given}")
+    return select(_valid(family), getattr(family, method)(vector), _nans(vector))
+
+
+def _read_if_any(distribution: Distribution, data: Any) -> tuple[Value, bool]:
+    return (None, False) if data is None else read(distribution, data)
+
+
+def _completed(
+    distribution: Any, x: Value, partly: bool, shape: Shape, fill: Callable[[Any, Shape], Value]
+) -> Value:
+    """Values with their gaps filled; NaN, or -1 for integers, where they are impossible."""
+    possible = _valid(distribution)
+    if x is not None:
+        possible &= log_marginal(distribution, x, partly) > -jnp.inf
+    full = shape + possible.shape
+
+    def filled(given: Callable[[], Any]) -> Value:
+        return shaped_like_draws(distribution, fill(given(), full), full)
+
+    whole, some = (
+        partial(filled, lambda: distribution),
+        partial(filled, lambda: distribution._given(x)),
+    )
+    values = by_gaps(distribution, x, some, whole) if partly else whole()
+    if x is not None:
+        values = jax.tree.map(lambda x, y: jnp.where(jnp.isnan(x), y, x.astype(y.dtype)), x, values)
+    return select(jnp.broadcast_to(possible, full), values, _nans(values))
+
+
+def _nans(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else -1, tree)
+
+
+def _valid(distribution: Distribution) -> Bool[Array, "*batch"]:
+    return jnp.broadcast_to(distribution._is_valid(), distribution.batch_shape)
+
+
+def _if_valid(values: Floats, distribution: Distribution) -> Floats:
+    dtype = jnp.result_type(*jax.tree.leaves(distribution))
+    return jnp.where(_valid(distribution), values, jnp.nan).astype(jnp.result_type(values, dtype))

@@ -1,0 +1,86 @@
+"""Weighted sums over rows of data."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.matrices import Matrix, Vector
+
+_BLOCK = 8192
+"""Matrix products and scatters keep running sums, which lose digits over many more rows."""
+
+
+class Rows(NamedTuple):
+    """A weight for each datum and each member of a batch.
+
+    Attributes:
+        shape: The batch's shape. Sums run over the axes that it lacks, or has only one of.
+    """
+
+    weights: Float[Array, "*rows_and_batch"]
+    shape: Shape
+
+    @property
+    def count(self) -> Floats:
+        return self.sum(jnp.ones_like(self.weights))
+
+    def sum(self, values: Floats, rank: int = 0) -> Floats:
+        """The values have `rank` axes of their own, after those of the weights."""
+        weights = self.weights.reshape(self.weights.shape + (1,) * rank)
+        sums = (weights * jnp.where(jnp.isinf(values) & (weights == 0), 0, values)).sum(
+            self._pooled
+        )
+        return sums.reshape(self.shape + values.shape[values.ndim - rank :])
+
+    def anywhere(self, flags: Bool[Array, "..."]) -> Bool[Array, "..."]:
+        return jnp.broadcast_to(flags, self.weights.shape).any(self._pooled).reshape(self.shape)
+
+    def mean(self, values: Floats, rank: int = 0) -> Floats:
+        return self.sum(values, rank) / self._divisor(rank)
+
+    def centre(self, values: Floats, rank: int = 0) -> Floats:
+        """The mean, with its rounding corrected, for subtracting from the values."""
+        rough = self.mean(values, rank)
+        return rough + self.mean(values - rough, rank)
+
+    def scatter(self, values: Vector) -> Matrix:
+        """The sum of outer products, without forming them."""
+        size, pooled = values.shape[-1], self._pooled
+        values = jnp.broadcast_to(values, (*self.weights.shape, size))
+        rows = math.prod(self.weights.shape[axis] for axis in pooled)
+        blocks = max(1, -(-rows // _BLOCK))
+
+        def blocked(array: Vector) -> Float[Array, "members blocks rows D"]:
+            array = jnp.moveaxis(array, pooled, range(-1 - len(pooled), -1))
+            array = array.reshape(math.prod(self.shape), rows, size)
+            array = jnp.pad(array, ((0, 0), (0, -rows % blocks), (0, 0)))
+            return array.reshape(len(array), blocks, -(-rows // blocks), size)
+
+        sums = blocked(self.weights[..., None] * values).mT @ blocked(values)
+        return sums.sum(axis=1).reshape(*self.shape, size, size)
+
+    def covariance(self, centred: Vector) -> Matrix:
+        return self.scatter(centred) / self._divisor(2)
+
+    def histogram(self, categories: Floats, size: int) -> Vector:
+        """The sum of one-hot vectors, without forming them."""
+        members = math.prod(self.shape)
+        starts = jnp.arange(0, members * size, size).reshape(self.shape)
+        cells = starts + jnp.minimum(categories, size - 1).astype(int)
+        cells, weights = jnp.broadcast_to(cells, self.weights.shape).ravel(), self.weights.ravel()
+        blocks = max(1, min(cells.size // _BLOCK, cells.size // (members * size)))
+        block = jnp.arange(cells.size) % blocks
+        sums = jnp.zeros((blocks, members * size), weights.dtype).at[block, cells].add(weights)
+        return sums.sum(axis=0).reshape(*self.shape, size)
+
+    @property
+    def _pooled(self) -> tuple[int, ...]:
+        sizes = (1,) * (self.weights.ndim - len(self.shape)) + self.shape
+        return tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+    def _divisor(self, rank: int) -> Floats:
+        return jnp.where(self.count > 0, self.count, 1).reshape(self.shape + (1,) * rank)
