@@ -161,7 +161,7 @@ CASES = {
 
 def _timed(function: Callable, *arguments: Any) -> tuple[float, float, Any]:
     """Milliseconds of a jitted call, seconds of the first, and the result."""
-    jitted = jax.jit(function)
+    jitted = jax.jit(lambda *arguments: function(*arguments))
     first, result = once(lambda: jitted(*arguments))
     return 1e3 * (first if first > 20 else seconds(lambda: jitted(*arguments), 0.3)), first, result
 
@@ -186,7 +186,7 @@ def _peers(case: Case) -> dict[str, tuple[Callable, dict[str, Callable]]]:
 
 @suite(lambda: list(CASES))
 def families(name: str, peers: bool) -> Figures:
-    """A million members: ms for us and for the quicker peer that has the verb and is right."""
+    """A million members: ms for us and for the quicker peer that has the verb."""
     case = CASES[name]
     p, q = (case.ours(Maker(MILLION, seed)) for seed in range(2))
     x = tx.sample(KEY, p)
@@ -202,14 +202,20 @@ def families(name: str, peers: bool) -> Figures:
         for peer, (convert, verbs) in _peers(case).items() if peers else ():
             if (theirs := convert(p)) is None:
                 continue
+            if verb == "kl":
+                given = convert(q)
+            elif (verb, peer, type(p)) == ("log_prob", "efax", ef.Categorical):
+                given = p.statistics(x)[:, :-1]
+            elif (verb, peer, type(p)) == ("log_prob", "efax", ef.Dirichlet):
+                given = x[:, :-1]
+            else:
+                given = argument
             try:
-                time, _, result = _timed(
-                    verbs[verb], theirs, convert(q) if verb == "kl" else argument
-                )
+                time, _, result = _timed(verbs[verb], theirs, given)
             except (NotImplementedError, AttributeError):
                 continue
-            if verb == "sample" or np.allclose(result, answer, rtol=1e-2, atol=1e-2):
-                times.append((time, peer))
+            agrees = verb == "sample" or np.allclose(result, answer, rtol=1e-2, atol=1e-2)
+            times.append((time, peer if agrees else f"{peer}, differs"))
         best, peer = min(times, default=(None, ""))
         figures |= {
             verb: ours,

@@ -71,11 +71,13 @@ def test_variables_and_states_are_matched_by_name():
 
 
 def test_mutual_information():
+    graph = dense_graph([2, 3, 2, 4, 2], 0)
+
     def entropy(*kept):
-        return special.entr(oracle.conditional(NETWORK.weights(), kept)).sum()
+        return special.entr(oracle.conditional(graph.weights(), kept)).sum()
 
     right = entropy(0, 1, 4) + entropy(3, 4) - entropy(4) - entropy(0, 1, 3, 4)
-    ours = tx.mutual_information(NETWORK.model(), ["v0", "v1"], "v3", given="v4")
+    ours = tx.mutual_information(graph.model(), ["v0", "v1"], "v3", given="v4")
     assert right > 1e-3
     assert_allclose(ours, right, rtol=1e-4)
     assert 0 <= tx.mutual_information(tx.models.asia(), "asia", "smoke") < 1e-12

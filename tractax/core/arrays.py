@@ -1,5 +1,7 @@
 """Small array routines that planning and evaluation share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,6 +38,17 @@ def take(array: Shaped[ArrayLike, "n *rest"], indices: Int[ArrayLike, "..."]) ->
         slice_sizes=(1, *array.shape[1:]),
         mode="promise_in_bounds",
     )
+
+
+def differentiated_as(smooth: Callable) -> Callable:
+    """A decorator: under differentiation, `smooth` takes the function's place."""
+
+    def decorate(function: Callable) -> Callable:
+        decorated = jax.custom_jvp(function)
+        decorated.defjvp(partial(jax.jvp, smooth))
+        return decorated
+
+    return decorate
 
 
 @jax.custom_jvp

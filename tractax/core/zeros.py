@@ -6,16 +6,13 @@ means zero, and its tangent is that of the weight itself. Code that computes wit
 them with `gated` first.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.core.arrays import AnyArray
+from tractax.core.arrays import AnyArray, differentiated_as
 
 _MARK = float(np.float32(-1.2345678e38))  # no round number, so that nobody's own mask is this
 
@@ -57,23 +54,12 @@ def log_product(first: AnyArray, second: AnyArray) -> AnyArray:
     return Gated(a.logs + b.logs, a.gates * b.gates).marked()
 
 
-def _differentiated_as(smooth: Callable) -> Callable:
-    """A decorator: under differentiation, `smooth` takes the function's place."""
-
-    def decorate(function: Callable) -> Callable:
-        decorated = jax.custom_jvp(function)
-        decorated.defjvp(partial(jax.jvp, smooth))
-        return decorated
-
-    return decorate
-
-
 def _marked_log(weights: Array) -> Array:
     zero = weights == 0
     return jnp.where(zero, _MARK + weights, jnp.log(jnp.where(zero, 1, weights)))
 
 
-@_differentiated_as(_marked_log)
+@differentiated_as(_marked_log)
 def _log(weights: Array) -> Array:
     return jnp.log(weights)
 
@@ -83,6 +69,6 @@ def _marked_with_slope(logs: Array, gates: Array) -> Array:
     return jnp.where(shut, _MARK + gates * jnp.exp(jnp.where(shut, logs, 0)), logs)
 
 
-@_differentiated_as(_marked_with_slope)
+@differentiated_as(_marked_with_slope)
 def _marked(logs: Array, gates: Array) -> Array:
     return jnp.where(gates == 0, _MARK, logs)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from tractax.expfam.numerics import matrices
 from tractax.expfam.numerics.deviance import Floats, log
+from tractax.expfam.numerics.vectors import everywhere, total
 
 _TOLERANCE = 1.001e-3
 """How far from one a sum or a norm may be: enough for thirds written with three digits."""
@@ -44,7 +45,7 @@ class Constraint:
 
     def holds(self, x: Floats) -> Bool[Array, "*batch"]:
         flags = self.test(x)
-        return flags.all(axis=tuple(range(x.ndim - self.rank, flags.ndim)))
+        return everywhere(flags, flags.ndim - (x.ndim - self.rank))
 
     def example(self, like: Floats) -> Floats:
         """An item of the set, in the shape of one of these."""
@@ -69,7 +70,7 @@ def _is_count(x: Floats) -> Array:
 
 
 def _is_on_simplex(x: Floats) -> Array:
-    return (x >= 0).all(axis=-1) & (abs(matrices.total(jnp.asarray(x)) - 1) <= _TOLERANCE)
+    return everywhere(x >= 0) & (abs(total(x) - 1) <= _TOLERANCE)
 
 
 def _direction(y: Floats) -> Floats:
@@ -101,7 +102,7 @@ simplex = Constraint(
 )
 sphere = Constraint(
     "a unit vector",
-    lambda x: abs(matrices.total(jnp.asarray(x) ** 2) - 1) <= 2 * _TOLERANCE,
+    lambda x: abs(total(x**2) - 1) <= 2 * _TOLERANCE,
     _direction,
     _same,
     axes=("D",),

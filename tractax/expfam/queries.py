@@ -25,8 +25,8 @@ from tractax.expfam.distribution import (
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.numerics.deviance import Floats, not_negative
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector
 from tractax.expfam.numerics.roots import select
+from tractax.expfam.numerics.vectors import Vector
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import (
     first_partial,
@@ -87,12 +87,18 @@ def log_marginal(distribution: Any, x: Value, partly: bool = False) -> Floats:
     def whole() -> Floats:
         (inside, harmless), gaps = supported(distribution, x), gaps_in(distribution, x)
         otherwise = jnp.where(gaps.all, 0, jnp.where(gaps.some, jnp.nan, -jnp.inf))
-        value = distribution._log_prob(harmless)
+        value = distribution._log_prob(_guarded(distribution, x, harmless))
         # Choosing -inf again gives it a derivative of zero.
         return jnp.where(inside, jnp.where(value == -jnp.inf, -jnp.inf, value), otherwise)
 
     some = partial(distribution._log_marginal, x) if partly else None
     return _if_valid(by_gaps(distribution, x, some, whole) if some else whole(), distribution)
+
+
+# What comes of a value outside the support is discarded, so it can only spoil a derivative: its
+# own, or the distribution's.
+_guarded = jax.custom_jvp(lambda distribution, x, harmless: x)
+_guarded.defjvp(lambda primals, tangents: (primals[2], tangents[2]))
 
 
 def log_partition(distribution: Distribution, data: Any) -> Floats:

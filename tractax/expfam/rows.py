@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float
 
 from tractax.expfam.numerics.deviance import Floats
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Matrix, Vector
+from tractax.expfam.numerics.matrices import Matrix
+from tractax.expfam.numerics.vectors import Vector
 
 _BLOCK = 8192
 """Matrix products and scatters keep running sums, which lose digits over many more rows."""

@@ -19,6 +19,7 @@ from tractax.expfam.constraints import Constraint
 from tractax.expfam.distribution import Distribution, Value, as_numbers, batch_of, common_shape
 from tractax.expfam.numerics.draws import Shape
 from tractax.expfam.numerics.roots import select
+from tractax.expfam.numerics.vectors import anywhere, everywhere
 
 
 def read_numbers(data: Any, label: str, dtype: Any) -> AnyArray:
@@ -78,10 +79,10 @@ class Gaps(NamedTuple):
 def gaps_in(distribution: Distribution, x: Value) -> Gaps:
     """On the host, for NumPy arrays."""
     parts = zip(jax.tree.leaves(x), jax.tree.leaves(distribution.support), strict=True)
-    flags = [(part != part, tuple(range(-constraint.rank, 0))) for part, constraint in parts]
+    flags = [(part != part, constraint.rank) for part, constraint in parts]
     return Gaps(
-        functools.reduce(operator.or_, [nan.any(axis=axes) for nan, axes in flags]),
-        functools.reduce(operator.and_, [nan.all(axis=axes) for nan, axes in flags]),
+        functools.reduce(operator.or_, [anywhere(nan, axes) for nan, axes in flags]),
+        functools.reduce(operator.and_, [everywhere(nan, axes) for nan, axes in flags]),
     )
 
 

@@ -27,7 +27,7 @@ from tractax.expfam.fitting import read_weights, refuse_outside, weighed
 from tractax.expfam.image import Image
 from tractax.expfam.numerics.deviance import Floats
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, total
+from tractax.expfam.numerics.vectors import Vector, total
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import gaps_in, read_numbers, read_values, refuse_partial
 

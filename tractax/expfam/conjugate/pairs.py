@@ -30,7 +30,8 @@ from tractax.expfam.families.wishart import InverseWishart, Wishart
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.image import Image
 from tractax.expfam.numerics.deviance import Floats, log
-from tractax.expfam.numerics.matrices import Vector, apply, inverse, outer, scaled
+from tractax.expfam.numerics.matrices import apply, inverse, outer, scaled
+from tractax.expfam.numerics.vectors import Vector
 from tractax.expfam.rows import Rows
 
 

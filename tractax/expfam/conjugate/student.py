@@ -13,8 +13,9 @@ from tractax.expfam.families.gamma import over_excess
 from tractax.expfam.numerics import draws, matrices
 from tractax.expfam.numerics.deviance import Floats
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, apply, total
+from tractax.expfam.numerics.matrices import apply
 from tractax.expfam.numerics.stirling import log_rising
+from tractax.expfam.numerics.vectors import Vector, total
 
 
 def _log_kernel(df: Floats, size: int, squares: Floats) -> Floats:

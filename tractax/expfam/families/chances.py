@@ -12,9 +12,9 @@ from tractax.core.errors import ModelError
 from tractax.core.evidence import is_known
 from tractax.expfam.constraints import Constraint
 from tractax.expfam.distribution import as_numbers, float_type, require
-from tractax.expfam.numerics.deviance import Floats, deviance, times_log
-from tractax.expfam.numerics.matrices import Vector, total
+from tractax.expfam.numerics.deviance import Floats, exp_excess, times_log
 from tractax.expfam.numerics.roots import select
+from tractax.expfam.numerics.vectors import Vector, largest, summed, total
 
 
 class Chance(NamedTuple):
@@ -28,11 +28,15 @@ class Chance(NamedTuple):
 
     def deviance(self, other: "Chance", log_ratio: Floats) -> Floats:
         """`log_ratio` is `other.log - self.log`, with more digits. It may be NaN at a zero."""
-        near = abs(log_ratio) < 1
-        growth = self.value * jnp.expm1(jnp.where(near, log_ratio, 0))
-        difference = jnp.where(near, growth, other.value - self.value)
-        log_ratio = jnp.where(near, log_ratio, other.log - self.log)
-        return deviance(self.value, other.value, difference, log_ratio)
+        near = abs(log_ratio) < 0.5
+        series = self.value * exp_excess(jnp.where(near, log_ratio, 0))
+        return jnp.where(near, series, other.value - self.value + self.gain(other))
+
+    def gain(self, other: "Chance") -> Floats:
+        """`p log(p / q)`."""
+        log_ratio = self.log - other.log
+        finite = self.value * jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
+        return jnp.where(log_ratio == jnp.inf, jnp.inf, finite)
 
 
 def sides(logits: Floats) -> tuple[Chance, Chance]:
@@ -49,15 +53,38 @@ def sides(logits: Floats) -> tuple[Chance, Chance]:
     return where(rarer, likelier), where(likelier, rarer)
 
 
-def faces(logits: Vector) -> Chance:
-    """The softmax."""
-    (logs, gates), top = zeros.gated(logits), jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+class Softmax(NamedTuple):
+    """What normalises a vector of logits. Each field has a last axis of one.
+
+    Attributes:
+        top: The largest logit.
+        rest: The weights of the others over its own, which may be too small to add to one.
+    """
+
+    top: Vector
+    rest: Vector
+    log_total: Vector
+
+    @staticmethod
+    def of(logits: Vector) -> "Softmax":
+        top = largest(jax.lax.stop_gradient(logits))[..., None]
+        ties = total((logits == top).astype(logits.dtype)) - 1
+        rest = summed(lambda x, top: _weight(x, top).value - (x == top), logits, top) + ties
+        return Softmax(top, rest[..., None], jnp.log1p(rest)[..., None])
+
+    def chance(self, logits: Floats) -> Chance:
+        weight = _weight(logits, self.top)
+        return Chance(weight.value / (1 + self.rest), weight.log - self.log_total)
+
+
+def _weight(logits: Floats, top: Floats) -> Chance:
+    logs, gates = zeros.gated(logits)
     shifted = jnp.where(gates == 0, jnp.minimum(logs - top, 80), logs - top)
-    weights, is_top = jnp.exp(shifted) * gates, logits == top
-    # The others are summed apart from the largest, whose logarithm may be tiny.
-    others = total(jnp.where(is_top, jnp.expm1(shifted), weights)) + (is_top.sum(axis=-1) - 1)
-    log_probs = shifted - jnp.log1p(others)[..., None]
-    return Chance(weights / (1 + others[..., None]), jnp.where(gates == 0, -jnp.inf, log_probs))
+    return Chance(jnp.exp(shifted) * gates, jnp.where(gates == 0, -jnp.inf, shifted))
+
+
+def faces(logits: Vector) -> Chance:
+    return Softmax.of(logits).chance(logits)
 
 
 def log_odds(successes: AnyArray, failures: AnyArray) -> AnyArray:

@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -20,7 +21,7 @@ from tractax.expfam.families.chances import Chance, log_odds, read_logits, sides
 from tractax.expfam.families.poisson import Poisson, surprise
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, log
+from tractax.expfam.numerics.deviance import Floats, exp_excess, log, near_deviance
 from tractax.expfam.numerics.draws import Shape
 from tractax.expfam.numerics.quadrature import expectation_of_count
 from tractax.expfam.numerics.stirling import log_factorial_excess, log_poisson
@@ -75,11 +76,16 @@ class Coin(Family):
     def _kl(self, other: Self) -> Floats:
         (p, q), (other_p, other_q) = self._sides(), other._sides()
         step = other.logits - self.logits  # pyright: ignore[reportAttributeAccessIssue]
-        near = abs(step) < 1
-        step = jnp.where(near, step, 0)
-        up = jnp.where(near, -jnp.log1p(q.value * jnp.expm1(-step)), other_p.log - p.log)
-        down = jnp.where(near, -jnp.log1p(p.value * jnp.expm1(step)), other_q.log - q.log)
-        return self._mean_trials() * (p.deviance(other_p, up) + q.deviance(other_q, down))
+        near, flipped = abs(step) < 0.5, p.value > q.value
+        # log E exp(step x) - step E x, where x marks the rarer outcome.
+        step, rarer = (
+            jnp.where(near, jnp.where(flipped, -step, step), 0),
+            jnp.where(flipped, q.value, p.value),
+        )
+        excess = rarer * exp_excess(step)
+        growth = rarer * step + excess
+        series = excess - near_deviance(1.0, growth, 2 + growth)
+        return self._mean_trials() * jnp.where(near, series, p.gain(other_p) + q.gain(other_q))
 
     def _shown(self) -> Mapping[str, Any]:
         return {**self._known(), "probs": self.probs}
@@ -101,26 +107,23 @@ def log_share(k: Floats, trials: Floats, chance: Chance) -> Floats:
     return log_poisson(k, trials * chance.value, jnp.where(k > 0, log_ratio, 0))
 
 
+def _log_count(trials: Floats, chances: tuple[Chance, Chance], k: Floats) -> Floats:
+    possible = log_binomial((jnp.minimum(k, trials), jnp.maximum(trials - k, 0)), chances)
+    return jnp.where(k <= trials, possible, -jnp.inf)
+
+
 def draw_binomial(key: PRNGKeyArray, trials: Floats, logits: Floats, shape: Shape) -> Floats:
     trials, logits = stop_gradient((trials, logits))
     chances = sides(-abs(logits))  # the rarer outcome is drawn
-
-    def log_prob(k: Floats) -> Floats:
-        return jnp.where(k <= trials, log_binomial((k, trials - k), chances), -jnp.inf)
-
-    rarer = draws.count(key, log_prob, trials * chances[0].value, chances[0].value, shape)
+    mean, chance = trials * chances[0].value, chances[0].value
+    rarer = draws.count(key, _log_count, (trials, chances), mean, chance, shape)
     return jnp.where(logits < 0, rarer, trials - rarer)
 
 
 def binomial_surprise(trials: Floats, chances: tuple[Chance, Chance]) -> Floats:
     """`surprise` of the number of successes."""
-
-    def log_prob(k: Floats) -> Floats:
-        possible = log_binomial((jnp.minimum(k, trials), jnp.maximum(trials - k, 0)), chances)
-        return jnp.where(k <= trials, possible, -jnp.inf)
-
     mean = trials * chances[0].value
-    return surprise(log_prob, mean, mean * chances[1].value)
+    return surprise(partial(_log_count, trials, chances), mean, mean * chances[1].value)
 
 
 class _Trials(Coin):

@@ -15,20 +15,20 @@ from tractax.core.arrays import take
 from tractax.expfam import constraints
 from tractax.expfam.constraints import Constraint
 from tractax.expfam.distribution import compiled, parameter
-from tractax.expfam.families.chances import Chance, faces, read_logits
+from tractax.expfam.families.chances import Chance, Softmax, faces, read_logits
 from tractax.expfam.families.coins import binomial_surprise, draw_binomial, log_share
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
 from tractax.expfam.numerics.deviance import Floats, log
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, others, total
 from tractax.expfam.numerics.roots import iterate
 from tractax.expfam.numerics.stirling import log_factorial_excess
+from tractax.expfam.numerics.vectors import Vector, largest, others, summed, total
 from tractax.expfam.rows import Rows
 
 _LOGITS = Constraint(
     "numbers or -inf, with at least one number",
-    lambda x: abs(x.max(axis=-1)) < np.inf,
+    lambda x: abs(largest(x)) < np.inf,
     jnp.asarray,
     zeros.unmarked,
     axes=("D",),
@@ -53,12 +53,8 @@ class Die(Family):
         return faces(self._natural())
 
     def _log_partition(self) -> Floats:
-        logits = self._natural()
-        top = jnp.argmax(logits, axis=-1, keepdims=True)
-        log_total = jnp.take_along_axis(logits, top, -1) - jnp.take_along_axis(
-            self._faces().log, top, -1
-        )
-        return self._trials() * log_total[..., 0]
+        softmax = Softmax.of(self._natural())
+        return self._trials() * (softmax.top + softmax.log_total)[..., 0]
 
     def _natural(self) -> Vector:
         return self.logits  # pyright: ignore[reportAttributeAccessIssue]
@@ -80,15 +76,15 @@ class Die(Family):
         return cls._from_natural(zeros.log(counts / total(counts)[..., None]), **known)
 
     def _kl(self, other: Self) -> Floats:
-        p, q = self._faces(), other._faces()
-        # Differences of logits are exact, and an error that they all share is of second order.
-        both = (p.log > -jnp.inf) & (q.log > -jnp.inf)
-        steps = jnp.where(both, other._natural() - self._natural(), 0)
-        log_ratios = jnp.where(both, q.log - p.log, 0)
-        weights = lax.stop_gradient(p.value * both)
-        shared = total(weights * (steps - log_ratios)) / jnp.where(both.any(-1), total(weights), 1)
-        log_ratios = jnp.where(both, steps - shared[..., None], jnp.nan)
-        return self._trials() * total(p.deviance(q, log_ratios))
+        def term(own: Floats, theirs: Floats, *fields: Floats) -> Floats:
+            p, q = Softmax(*fields[:3]), Softmax(*fields[3:])
+            # Differences of logits are exact, and an error that they all share is of second order.
+            log_ratio = (theirs - own) - (q.top - p.top) - (q.log_total - p.log_total)
+            first, second = p.chance(own), q.chance(theirs)
+            return first.deviance(second, jnp.where(first.log > -jnp.inf, log_ratio, jnp.nan))
+
+        own, theirs = self._natural(), other._natural()
+        return self._trials() * summed(term, own, theirs, *Softmax.of(own), *Softmax.of(theirs))
 
     def _shown(self) -> Mapping[str, Any]:
         return {**self._known(), "probs": self.probs}
@@ -116,15 +112,16 @@ class Categorical(Die):
         return rows.histogram(x, self.logits.shape[-1])
 
     def _log_prob(self, x: Floats) -> Floats:
-        logs, size = self._faces().log, self.logits.shape[-1]
-        starts = jnp.arange(0, logs.size, size).reshape(logs.shape[:-1])
-        return take(logs.ravel(), starts + jnp.minimum(x, size - 1).astype(int))
+        size = self.logits.shape[-1]
+        starts = jnp.arange(0, self.logits.size, size).reshape(self.logits.shape[:-1])
+        chosen = take(self.logits.ravel(), starts + jnp.clip(x, 0, size - 1).astype(int))
+        return Softmax.of(self.logits).chance(chosen[..., None]).log[..., 0]
 
     def _entropy(self) -> Floats:
         return total(self._faces().surprise())
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Array:
-        return draws.category(key, self._faces().value, shape)
+        return draws.category(key, self.logits, shape)
 
     def _mode(self) -> Array:
         return jnp.argmax(self.logits, axis=-1)
@@ -170,8 +167,11 @@ class Multinomial(Die):
 
     def _log_prob(self, x: Vector) -> Floats:
         # Independent Poisson counts, given their sum.
-        trials = jnp.maximum(self.total_count[..., None], x)
-        return total(log_share(x, trials, self._faces())) + log_factorial_excess(self.total_count)
+        def term(k: Floats, trials: Floats, logit: Floats, *softmax: Floats) -> Floats:
+            return log_share(k, jnp.maximum(trials, k), Softmax(*softmax).chance(logit))
+
+        shares = summed(term, x, self.total_count[..., None], self.logits, *Softmax.of(self.logits))
+        return shares + log_factorial_excess(self.total_count)
 
     def _entropy(self) -> Floats:
         own, rest = self._faces(), others(self._faces().value)
@@ -181,7 +181,9 @@ class Multinomial(Die):
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         """Each count in turn is binomial, given those before."""
         logs = jnp.moveaxis(lax.stop_gradient(self._faces().log), -1, 0)
-        later = lax.cumlogsumexp(logs, axis=0, reverse=True)[1:]
+        later = lax.scan(lambda t, x: (jnp.logaddexp(t, x), t), logs[-1], logs[:-1], reverse=True)[
+            1
+        ]
         logits = jnp.where(logs[:-1] == -jnp.inf, -jnp.inf, logs[:-1] - later)
 
         def draw(left: Floats, outcome: tuple) -> tuple[Floats, Floats]:

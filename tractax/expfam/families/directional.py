@@ -15,9 +15,9 @@ from tractax.expfam.image import Image
 from tractax.expfam.numerics import bessel, draws
 from tractax.expfam.numerics.deviance import Floats, resolved
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, total
 from tractax.expfam.numerics.quadrature import bregman
 from tractax.expfam.numerics.roots import invert_decreasing
+from tractax.expfam.numerics.vectors import Vector, total
 from tractax.expfam.rows import Rows
 
 Moments = tuple[Vector, Floats]

@@ -14,11 +14,11 @@ from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image
 from tractax.expfam.numerics import draws, stirling
-from tractax.expfam.numerics.deviance import Floats, cross, deviance, resolved
+from tractax.expfam.numerics.deviance import Floats, deviance, resolved
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, is_largest, others, total
 from tractax.expfam.numerics.roots import invert_decreasing
 from tractax.expfam.numerics.stirling import log_gamma_excess
+from tractax.expfam.numerics.vectors import Vector, is_largest, others, summed, total
 from tractax.expfam.rows import Rows
 
 Moments = tuple[Vector, Floats]
@@ -86,8 +86,9 @@ class Dirichlet(Family):
 
     def _log_prob(self, x: Vector) -> Floats:
         whole, length = total(self.concentration), total(x)
-        terms = Gamma(self.concentration, (whole / length)[..., None])._log_prob(x)
-        value = total(terms) + log_gamma_excess(whole) + x.shape[-1] * jnp.log(length)
+        rate = (whole / length)[..., None]
+        terms = summed(lambda a, b, x: Gamma(a, b)._log_prob(x), self.concentration, rate, x)
+        value = terms + log_gamma_excess(whole) + x.shape[-1] * jnp.log(length)
         return jnp.where(value == value, value, -jnp.inf)  # a zero that cannot be outweighs a pole
 
     def _entropy(self) -> Floats:
@@ -97,11 +98,10 @@ class Dirichlet(Family):
 
     def _kl(self, other: Self) -> Floats:
         a, b = self.concentration, other.concentration
-        a_sum, b_sum = total(a)[..., None], total(b)[..., None]
-        inverse = 1 / (b * a_sum)
-        ratio, growth = a * b_sum * inverse, cross(a, b_sum, b, a_sum) * inverse  # of the means
-        terms = b * deviance(1.0, ratio, growth, jnp.log(ratio)) + stirling.shape_divergence(a, b)
-        return total(terms) - stirling.shape_divergence(a_sum, b_sum)[..., 0]
+        # The divergences of gamma variables with these means, less that of their sums.
+        a_sum, b_sum = total(a), total(b)
+        terms = summed(_gamma_kl, a, a_sum[..., None], b, b_sum[..., None])
+        return terms - stirling.shape_divergence(a_sum, b_sum)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         return faces(self._log_gammas(key, shape)).value
@@ -127,6 +127,10 @@ class Dirichlet(Family):
 
     def _variance(self) -> Vector:
         return self._mean() * others(self._mean()) / (total(self.concentration)[..., None] + 1)
+
+
+def _gamma_kl(a: Floats, b: Floats, c: Floats, d: Floats) -> Floats:
+    return Gamma(a, b)._kl(Gamma(c, d))
 
 
 def require_two(family: Family, name: str) -> None:

@@ -21,17 +21,16 @@ from tractax.expfam.numerics.deviance import Floats
 from tractax.expfam.numerics.draws import Shape
 from tractax.expfam.numerics.matrices import (
     Matrix,
-    Vector,
     apply,
     diagonal,
     identity,
     outer,
     product,
     symmetric,
-    total,
 )
 from tractax.expfam.numerics.roots import fixed_point
 from tractax.expfam.numerics.stirling import LOG_2PI
+from tractax.expfam.numerics.vectors import Vector, total
 from tractax.expfam.queries import Marginalisable
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_numbers

@@ -14,8 +14,9 @@ from tractax.expfam.image import Image
 from tractax.expfam.numerics import draws
 from tractax.expfam.numerics.deviance import Floats, deviance, resolved
 from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import Vector, identity, total
+from tractax.expfam.numerics.matrices import identity
 from tractax.expfam.numerics.stirling import LOG_2PI
+from tractax.expfam.numerics.vectors import Vector, summed, total
 from tractax.expfam.queries import Marginalisable, log_marginal
 from tractax.expfam.rows import Rows
 
@@ -147,13 +148,14 @@ class DiagonalNormal(Image, Marginalisable):
         return mean, rows.mean((x - mean) ** 2, 1)
 
     def _log_prob(self, x: Vector) -> Floats:
-        return total(super()._log_prob(x))
+        return summed(lambda m, s, x: Normal(m, s)._log_prob(x), self.loc, self.scale, x)
 
     def _entropy(self) -> Floats:
         return total(super()._entropy())
 
     def _kl(self, other: Self) -> Floats:
-        return total(super()._kl(other))
+        parameters = self.loc, self.scale, other.loc, other.scale
+        return summed(lambda m, s, n, t: Normal(m, s)._kl(Normal(n, t)), *parameters)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         return super()._sample(key, shape + self.loc.shape[-1:])

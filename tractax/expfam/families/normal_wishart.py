@@ -17,7 +17,6 @@ from tractax.expfam.numerics.deviance import Floats
 from tractax.expfam.numerics.draws import Shape
 from tractax.expfam.numerics.matrices import (
     Matrix,
-    Vector,
     cholesky,
     diagonal,
     inverse,
@@ -30,6 +29,7 @@ from tractax.expfam.numerics.matrices import (
     whitener,
 )
 from tractax.expfam.numerics.stirling import LOG_2PI
+from tractax.expfam.numerics.vectors import Vector
 from tractax.expfam.rows import Rows
 
 Four = tuple[Floats, Array, Array, Array]

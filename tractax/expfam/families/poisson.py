@@ -54,8 +54,8 @@ class Poisson(Family):
         return deviance(self.rate, other.rate)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
-        fixed = stop_gradient(self)
-        return draws.count(key, fixed._log_prob, fixed.rate, jnp.zeros_like(fixed.rate), shape)
+        rate = stop_gradient(self.rate)
+        return draws.count(key, lambda rate, k: log_poisson(k, rate), (rate,), rate, None, shape)
 
     def _mode(self) -> Floats:
         return jnp.floor(self.rate)

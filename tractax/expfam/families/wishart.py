@@ -17,7 +17,6 @@ from tractax.expfam.numerics.deviance import Floats, cross, deviance, resolved
 from tractax.expfam.numerics.draws import Shape
 from tractax.expfam.numerics.matrices import (
     Matrix,
-    Vector,
     cholesky,
     compare,
     diagonal,
@@ -28,9 +27,9 @@ from tractax.expfam.numerics.matrices import (
     product,
     scaled,
     symmetric,
-    total,
 )
 from tractax.expfam.numerics.roots import invert_decreasing
+from tractax.expfam.numerics.vectors import Vector, summed, total
 from tractax.expfam.rows import Rows
 
 Pair = tuple[Floats, Matrix]
@@ -74,9 +73,13 @@ class _WishartOrInverse(Family):
 
     def _log_gamma_excess(self) -> Floats:
         """As for a scalar: the multivariate `log Γ(a)`, less `D (a log a - a)`, at `a = df / 2`."""
-        parts, a, size = self._concentrations(), self.df[..., None] / 2, self._size
-        terms = stirling.log_gamma_excess(parts) + deviance(parts, a, _halves(parts))
-        return total(terms) + size * (size - 1) / 4 * jnp.log(math.pi / a[..., 0])
+
+        def term(part: Floats, a: Floats, half: Floats) -> Floats:
+            return stirling.log_gamma_excess(part) + deviance(part, a, half)
+
+        parts, a, size = self._concentrations(), self.df / 2, self._size
+        terms = summed(term, parts, a[..., None], _halves(parts))
+        return terms + size * (size - 1) / 4 * jnp.log(math.pi / a)
 
     def _statistics(self, x: Matrix) -> Pair:
         return self._sign * log_det(x), self._power(x)
@@ -140,11 +143,13 @@ class _WishartOrInverse(Family):
         return varying / 2 + self._log_gamma_excess()
 
     def _kl(self, other: Self) -> Floats:
-        own, theirs = self._concentrations(), other._concentrations()
-        a, b, halves = self.df[..., None] / 2, other.df[..., None] / 2, _halves(own)
-        # At equal means, the diagonal's gamma variables differ in their means too.
-        shift = deviance(theirs, own * (b / a), halves * (a - b) / a) + halves * deviance(a, b) / a
-        shapes = total(stirling.shape_divergence(own, theirs) + shift)
+        def term(a: Floats, b: Floats, half: Floats) -> Floats:
+            # At equal means, the diagonal's gamma variables differ in their means too.
+            own, theirs = a - half, b - half
+            shift = deviance(theirs, own * (b / a), half * (a - b) / a) + half * deviance(a, b) / a
+            return stirling.shape_divergence(own, theirs) + shift
+
+        shapes = summed(term, self.df[..., None] / 2, other.df[..., None] / 2, _halves(self.scale))
         return shapes + other.df / 2 * other._deviance(self.df, self.scale)
 
     def _bartlett(self, key: PRNGKeyArray, shape: Shape) -> tuple[Floats, Matrix]:

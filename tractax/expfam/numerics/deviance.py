@@ -4,6 +4,8 @@ Textbook formulas subtract terms that grow with the concentration. Written with 
 terms that are each small and not negative.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -52,10 +54,23 @@ def deviance(
     difference = y - x if difference is None else difference
     log_ratio = log(y) - log(x) if log_ratio is None else log_ratio
     near = 3 * abs(difference) < x + y
-    s = quotient(jnp.where(near, difference, 0), jnp.where(near, x + y, 1))
-    series = s * (difference - 2 * x * artanh_tail(s * s))  # as log(y / x) = 2 artanh(s)
+    series = near_deviance(x, jnp.where(near, difference, 0), jnp.where(near, x + y, 1))
     direct = difference - x * jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
     return jnp.where(near, series, jnp.where(log_ratio == -jnp.inf, jnp.inf, direct))
+
+
+def near_deviance(x: Floats | float, difference: Floats, both: Floats) -> Floats:
+    """For a `y` within a factor of two of `x`, given `y - x` and `y + x`."""
+    s = quotient(difference, both)
+    return s * (difference - 2 * x * artanh_tail(s * s))  # as log(y / x) = 2 artanh(s)
+
+
+def exp_excess(x: Floats) -> Floats:
+    """`exp(x) - 1 - x`, for an `x` within a half of zero."""
+    result = jnp.zeros_like(x)
+    for n in range(8 if x.dtype.itemsize == 4 else 15, 1, -1):
+        result = result * x + 1 / math.factorial(n)
+    return result * x * x
 
 
 def cross(a: Floats, b: Floats, c: Floats, d: Floats) -> Floats:

@@ -1,45 +1,21 @@
-"""Batches of vectors and of positive definite matrices.
+"""Batches of matrices, most of them positive definite.
 
-Short axes are unrolled: LAPACK, matrix products and reductions all pay more for each small item
-than its arithmetic costs.
+Small ones are unrolled: LAPACK and matrix products pay more for each than its arithmetic costs.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from tractax.expfam.numerics.deviance import Floats, deviance, with_value
+from tractax.expfam.numerics.vectors import Vector, everywhere, summed, total
 
-Vector = Float[Array, "*batch D"]
 Matrix = Float[Array, "*batch rows columns"]
 
 _SHORT = 4
-
-
-def total(vector: Vector) -> Floats:
-    """The sum over the last axis."""
-    if not 0 < vector.shape[-1] <= _SHORT:
-        return vector.sum(axis=-1)
-    return reduce(jnp.add, jnp.unstack(vector, axis=-1))
-
-
-def is_largest(vector: Vector) -> Bool[Array, "*batch D"]:
-    """True at the first of the largest entries."""
-    positions = lax.broadcasted_iota(int, vector.shape, vector.ndim - 1)
-    return positions == jnp.argmax(vector, axis=-1, keepdims=True)
-
-
-def others(vector: Vector) -> Vector:
-    """For each entry, the sum of the rest, which subtracting the largest from the sum would lose."""
-    if vector.shape[-1] == 2:
-        return vector[..., ::-1]
-    top = is_largest(vector)
-    return jnp.where(
-        top, total(jnp.where(top, 0, vector))[..., None], total(vector)[..., None] - vector
-    )
 
 
 def product(*matrices: Matrix) -> Matrix:
@@ -133,14 +109,14 @@ def solve(matrix: Matrix, right: Matrix) -> Matrix:
 
 
 def log_det(matrix: Matrix) -> Floats:
-    return 2 * total(jnp.log(diagonal(cholesky(matrix))))
+    return 2 * summed(jnp.log, diagonal(cholesky(matrix)))
 
 
 def is_positive_definite(matrix: Matrix) -> Array:
     """And symmetric, to a thousandth of each entry's scale."""
     scales = jnp.sqrt(diagonal(matrix))
     is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * outer(scales, scales)
-    return is_symmetric.all(axis=(-2, -1)) & jnp.isfinite(log_det(matrix))
+    return everywhere(is_symmetric, 2) & jnp.isfinite(log_det(matrix))
 
 
 def resolved(spread: Matrix, magnitude: Vector) -> Matrix:
@@ -178,4 +154,5 @@ def compare(x: Matrix, y: Matrix, difference: Matrix | None = None) -> Compariso
     small = diagonal(change) - jnp.where(near[..., None], below, 0)
     excess = jnp.where(near[..., None], small, roots**2 - 1)
     logs = jnp.where(near[..., None], jnp.log1p(small), 2 * jnp.log(roots))
-    return Comparison(total(logs), total(below + deviance(1.0, roots**2, excess, logs)))
+    pivots = summed(partial(deviance, 1.0), roots**2, excess, logs)
+    return Comparison(total(logs), total(below) + pivots)
