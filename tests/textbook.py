@@ -1,7 +1,7 @@
 """Each family as textbooks write it, in 60 digits, where cancellation does no harm.
 
-A family is `(natural, log_partition, statistics, log_base)`. Its KL divergence and entropy follow by
-numerical differentiation.
+A family is `(natural, log_partition, statistics, log_base)`. Its KL divergence and entropy follow
+by numerical differentiation.
 """
 
 from typing import NamedTuple

@@ -68,7 +68,7 @@ def normal(kind, draw, *shape):
 
 
 def log_normal(draw):
-    scale = draw.positive(high=0)
+    scale = draw.positive(high=6 if draw.far > 100 else 3)
     return ef.LogNormal(np.clip(draw.loc(scale), -50, 50), scale)
 
 

@@ -34,6 +34,7 @@ EXAMPLES = [
     (ef.InverseGaussian, GAMMA, {"loc": 1.5}, lambda concentration, loc: (loc, concentration)),
     *[(kind, *rest) for kind in (ef.Normal, ef.LogNormal) for rest in OF_NORMAL],
     (ef.DiagonalNormal, ef.DiagonalNormal(LOC, 0.7), {"scale": [1.5, 1]}, OF_NORMAL[0][2]),
+    (ef.DiagonalNormal, ef.Gamma([12, 9], 7), {"loc": LOC}, OF_NORMAL[1][2]),
     (ef.DiagonalNormal, ef.NormalGamma(LOC, 3, 12, 7), {}, OF_NORMAL[3][2]),
     (
         ef.MultivariateNormal,
@@ -115,6 +116,32 @@ def test_predictions_after_a_million_rows():
     assert_allclose(tx.log_prob(ef.predictive(posterior, ef.Normal), 1e4 + 1), right, atol=1e-3)
 
 
+def test_marginal_likelihoods_that_would_cancel():
+    concentration = np.random.default_rng(0).uniform(0.005, 0.02, 50_000).astype(np.float32)
+    ours = ef.log_marginal_likelihood(ef.Dirichlet(concentration), ef.Categorical, [7])
+    assert_allclose(ours, np.log(concentration[7] / concentration.sum(dtype=float)), rtol=1e-5)
+    x = (1e4 + 0.01 * np.random.default_rng(0).normal(size=1000)).astype(np.float32)
+    far, near = (
+        ef.log_marginal_likelihood(ef.NormalGamma(1e4 - shift, 1, 1, 1e-4), ef.Normal, x - shift)
+        for shift in (0, 1e4)
+    )
+    assert_allclose(far, near, atol=5e-3)
+
+
+def test_predictions_are_indexed_and_take_gaps():
+    counts = ef.predictive(ef.Beta([1, 20], 1), ef.Binomial, total_count=4)
+    assert_allclose(tx.log_prob(counts[0], 3), np.log(1 / 5), rtol=1e-5)
+    entries = ef.predictive(ef.NormalGamma([LOC, -LOC], 3, 12, 7), ef.DiagonalNormal)[1]
+    assert tx.most_probable(entries, [3, np.nan]).state.tolist() == [3, 1]
+    vector = ef.predictive(ef.NormalInverseWishart(LOC, 1, 9, S), ef.MultivariateNormal)
+    whole, first = stats.multivariate_t(LOC, S / 4, 8), stats.t(8, LOC[0], np.sqrt(S[0, 0] / 4))
+    assert_allclose(tx.log_prob(vector, [3, np.nan]), first.logpdf(3), rtol=1e-5)
+    grid = np.linspace(-30, 30, 2001)
+    density = whole.pdf(np.stack([np.full(2001, 3), grid], axis=1))
+    draws = tx.sample(KEY, vector, [3, np.nan], shape=40_000)[:, 1]
+    assert_allclose(np.var(draws), np.cov(grid, aweights=density, bias=True), rtol=0.03)
+
+
 def test_gaps_batches_and_known_parameters_by_row():
     posterior = ef.posterior(
         ef.Beta([1, 2], 1), ef.Binomial, [[1, np.nan], [2, 5]], total_count=[[3], [9]]
@@ -123,6 +150,9 @@ def test_gaps_batches_and_known_parameters_by_row():
     assert ef.log_marginal_likelihood(GAMMA, ef.Poisson, [1, -1]) == -np.inf
     with pytest.raises(tx.EvidenceError, match="outside the support of Poisson"):
         ef.posterior(GAMMA, ef.Poisson, [1, -1])
+    with pytest.raises(tx.ModelError, match="too narrow"):
+        prior = ef.NormalInverseWishart([0, 0], 1, 5, np.eye(2))
+        ef.posterior(prior, ef.MultivariateNormal, np.full((3, 2), 2.0**14))
     with pytest.raises(tx.QueryError, match="not conjugate to Poisson, which takes 'Gamma'"):
         ef.posterior(BETA, ef.Poisson, [1])
     with pytest.raises(tx.QueryError, match="needs 'total_count'"):

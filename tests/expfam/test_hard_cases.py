@@ -211,6 +211,7 @@ def test_the_edge_of_the_support():
         (lambda: tx.sample(KEY, ef.Normal(0, 1), (10,)), "shape=n"),
         (lambda: tx.marginals(ef.Normal(0, 1)), "mean_parameters"),
         (lambda: tx.fit(ef.Poisson(1), [1, -1]), r"at \[1\], -1.0, is outside the support"),
+        (lambda: tx.fit(ef.Beta(1, 1), [0.5, 0.2, 1]), r"at \[2\] is on the edge"),
         (lambda: tx.fit(ef.Normal(0, 1), [3, 3]), "no maximum"),
         (lambda: tx.fit(ef.Normal(0, 1), [1, 2], weights=[1, -1]), "each weight"),
         (lambda: tx.fit(ef.Normal(0, 1), [1, 2], fixed="sigma"), "no 'sigma' to fix"),
@@ -259,6 +260,8 @@ def test_a_fit_with_a_parameter_held():
     model = tx.fit(ef.Normal(1, 1), x, fixed="loc").model
     assert (model.loc, model.scale) == approx((1, np.sqrt(26 / 3)), rel=1e-5)
     assert tx.fit(ef.Normal(0, 2), [1e4], fixed=["scale"]).model.loc == 1e4
+    narrow = tx.fit(ef.InverseGaussian(1, 1e15), [1e4, 1e4 + 0.003], fixed="concentration")
+    assert narrow.model.loc == approx(1e4)
     shape = stats.gamma.fit(x, floc=0, fscale=0.5)[0]
     assert tx.fit(ef.Gamma(1, 2), x, fixed="rate").model.concentration == approx(shape, rel=1e-4)
 
@@ -309,6 +312,12 @@ def test_a_family_from_statistics_and_a_log_partition_function():
         Natural.from_mean_parameters((np.array([0, 1, 0]), np.array([-2, -1, -2])))
     with pytest.raises(tx.QueryError, match="_sample"):
         tx.sample(KEY, d)
+
+    class Undeclared(Natural):
+        least: float = 1.0
+
+    with pytest.raises(tx.ModelError, match=r"declare Undeclared\.least"):
+        Undeclared(a, b)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

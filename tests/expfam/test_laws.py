@@ -216,13 +216,7 @@ def test_the_geometry_is_that_of_the_log_partition_function(d):
     rise = tx.log_partition(other(d)) - tx.log_partition(d)
     assert_close(tx.kl(d, other(d)), rise - dot(step, mean), 1e-3)
     assert_close(at(d, eta), d)
-    assert_close(
-        type(d).from_mean_parameters(mean, **d._known()).natural
-        if not hasattr(d, "probs")
-        else eta,
-        eta,
-        1e-3,
-    )
+    assert_close(type(d).from_mean_parameters(mean, **d._known()), d, 1e-3)
 
 
 def test_a_natural_step_of_one_reaches_a_conjugate_optimum(d):

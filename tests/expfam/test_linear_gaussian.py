@@ -47,6 +47,8 @@ def test_marginals_conditionals_and_maps():
 def test_a_precise_observation_of_a_vague_prior():
     posterior = ef.MultivariateNormal([0, 0], 1e12 * np.eye(2)).observe([[1, 0]], [3], [[1e-2]])
     assert_is(posterior, [3, 0], np.diag([1e-2, 1e12]))
+    twice = ef.MultivariateNormal([0], [[1e7]]).observe([[1], [1]], [1, 3], 0.5 * np.eye(2))
+    assert_is(twice, [2], [[0.25]])
 
 
 @pytest.mark.parametrize("call", [lambda f: f, jax.jit], ids=["plain", "jit"])
@@ -88,6 +90,23 @@ def test_a_fit_with_gaps_has_the_greatest_likelihood():
     assert_is(fitted(x), *unpacked(optimize.minimize(cost, [0, 0, 1, 0, 1]).x))
     # Moving every value of an entry moves its mean alike.
     assert_allclose(jax.grad(lambda x: fitted(x).loc[1])(x).sum(axis=0), [0, 1], atol=1e-3)
+
+
+def test_a_jitted_fit_holds_no_matrix_for_each_row():
+    model = ef.MultivariateNormal(np.zeros((20, 16)), np.eye(16))
+    x, weights = (jax.ShapeDtypeStruct(s, np.float32) for s in [(100_000, 1, 16), (100_000, 20)])
+    program = jax.jit(tx.fit).lower(model, x, weights=weights).compile()
+    assert program.memory_analysis().temp_size_in_bytes < weights.size * 16 * 16 * 4 / 3
+
+
+def test_a_fit_with_gaps_and_a_parameter_held():
+    x = np.array([[1, 2], [3, np.nan], [2, 5], [np.nan, 1], [0, 0.5]])
+    start = ef.MultivariateNormal([1, 1], [[2, 1], [1, 3]])
+    for held, free in (("loc", "covariance"), ("covariance", "loc")):
+        model = tx.fit(start, x, fixed=held).model
+        slope = jax.grad(lambda model: tx.log_prob(model, x).sum())(model)
+        assert (getattr(model, held) == getattr(start, held)).all()
+        assert_allclose(getattr(slope, free), 0, atol=1e-3)
 
 
 def test_information_in_normals():

@@ -39,6 +39,22 @@ def test_long_steps_stay_in_the_domain():
     assert (tx.kl(path[-1], target) < 1e-5).all()
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: ef.NormalGamma(1e4 + x, 100, 50, 50 + 20 * x),
+        lambda x: ef.MultivariateNormal(
+            [1e4 + x, 1e4 + x], (1 + x) * np.array([[1, 0.998], [0.998, 1]])
+        ),
+    ],
+)
+def test_steps_far_from_zero(make):
+    start, target = make(0), make(1)
+    for goal in (start, target):
+        end = trained(lambda q, goal=goal: tx.kl(q, goal), start, ef.natural_gradient(1), 1)[0]
+        assert tx.kl(end, goal) < 1e-3
+
+
 def test_it_chains_and_takes_other_leaves():
     optimiser = optax.chain(
         ef.scale_by_inverse_fisher(),

@@ -18,7 +18,7 @@ from tractax.circuits.queries import field_of, in_plan_order, rows_of, weights_o
 from tractax.core.evidence import UNOBSERVED, Evidence
 from tractax.core.rowwise import map_rows
 from tractax.core.zeros import unmarked
-from tractax.expfam.numerics.deviance import not_negative
+from tractax.expfam.numerics.basics import not_negative
 
 Weights = Float[Array, "1 weights"]
 

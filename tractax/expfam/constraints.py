@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from tractax.expfam.numerics import matrices
-from tractax.expfam.numerics.deviance import Floats, log
+from tractax.expfam.numerics.basics import Floats, safe_log
 from tractax.expfam.numerics.vectors import everywhere, total
 
 _TOLERANCE = 1.001e-3
@@ -92,13 +92,15 @@ def _to_factor(x: Floats) -> Floats:
 
 real = Constraint("finite", lambda x: abs(x) < np.inf, _same, _same)
 positive = greater_than(0)
-nonnegative = Constraint("finite and not negative", lambda x: (x >= 0) & (x < np.inf), jnp.exp, log)
+nonnegative = Constraint(
+    "finite and not negative", lambda x: (x >= 0) & (x < np.inf), jnp.exp, safe_log
+)
 unit_interval = Constraint(
     "between 0 and 1", lambda x: (x >= 0) & (x <= 1), jax.nn.sigmoid, jax.scipy.special.logit
 )
 count = Constraint("a whole number that is not negative", _is_count, _same, None)
 simplex = Constraint(
-    "probabilities that sum to one", _is_on_simplex, jax.nn.softmax, log, axes=("D",)
+    "probabilities that sum to one", _is_on_simplex, jax.nn.softmax, safe_log, axes=("D",)
 )
 sphere = Constraint(
     "a unit vector",

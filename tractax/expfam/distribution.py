@@ -17,8 +17,7 @@ from tractax.core.errors import ModelError, QueryError
 from tractax.core.evidence import is_known
 from tractax.expfam import constraints
 from tractax.expfam.constraints import Constraint
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape
 
 Value = Any
 """A value of a distribution: an array, or a tuple of them for a joint one."""
@@ -119,15 +118,8 @@ class Distribution(eqx.Module):
 
     def __getitem__(self, index: Any) -> Self:
         """Some members of the batch."""
-        index, batch = index if isinstance(index, tuple) else (index,), self.batch_shape
-        if is_known(index):  # JAX would clamp an index that is out of range
-            np.broadcast_to(0, batch)[index]
-
-        def indexed(name: str, value: Array) -> Array:
-            item = value.shape[len(batch) :]
-            return jnp.broadcast_to(value, batch + item)[index + (slice(None),) * len(item)]
-
-        return self._mapped(indexed)
+        batch = self.batch_shape
+        return jax.tree.map(lambda x: indexed(x, batch, index), self._broadcast_to(batch))
 
     def __repr__(self) -> str:
         def text(value: Any) -> str:
@@ -214,6 +206,20 @@ class Distribution(eqx.Module):
         shapes = self._batch_shapes()
         return np.broadcast_shapes(*(shapes[n] for n, p in self._declared().items() if not p.known))
 
+    def _broadcast_to(self, batch: Shape, known: bool = True) -> Self:
+        """With a copy of each parameter for each member of a batch of this shape."""
+
+        def spread(name: str, x: Array) -> Array:
+            declared = self._declared()[name]
+            item = x.shape[x.ndim - declared.constraint.rank :]
+            return jnp.broadcast_to(x, batch + item) if known or not declared.known else x
+
+        return self._mapped(spread)
+
+    def _require_two(self, name: str) -> None:
+        if jnp.shape(jnp.asarray(getattr(self, name)))[-1:] == (1,):
+            raise ModelError(f"{self._name}: {name} needs at least two entries on its last axis")
+
     def _mapped(self, function: Callable[[str, Array], Any]) -> Self:
         """With each parameter replaced, unchecked."""
         return jax.tree.map_with_path(lambda path, leaf: function(path[-1].name, leaf), self)
@@ -242,6 +248,14 @@ def shaped_like_draws(distribution: Distribution, value: Value, batch: Shape) ->
     return jax.tree.map(broadcast, distribution.support, value)
 
 
+def indexed(x: Array, batch: Shape, index: Any) -> Array:
+    """By an index into its first axes, which have this shape."""
+    index = index if isinstance(index, tuple) else (index,)
+    if not is_traced(index):  # JAX would clamp an index that is out of range
+        np.broadcast_to(0, batch)[index]
+    return x[index + (slice(None),) * (x.ndim - len(batch))]
+
+
 def batch_of(x: AnyArray, constraint: Constraint) -> Shape:
     return x.shape[: x.ndim - constraint.rank]
 
@@ -259,7 +273,7 @@ def as_numbers(values: Any, label: str, error: type[Exception] = ModelError) -> 
     if not isinstance(values, jax.Array):
         try:
             if isinstance(values, np.ma.MaskedArray):
-                values = values.astype(float).filled(np.nan)
+                values = np.ma.filled(values.astype(float), np.nan)
             values = jnp.asarray(values) if is_traced(values) else np.asarray(values)
             if values.dtype == object and values.ndim:  # None is a gap
                 values = values.astype(float)

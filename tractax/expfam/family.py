@@ -8,7 +8,9 @@ its *moments*: the same information, centred. Fits, inversions and Fisher solves
 """
 
 import abc
-from typing import Any, Self
+import dataclasses
+from functools import reduce
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,7 @@ from tractax.core.arrays import first_of
 from tractax.core.errors import ModelError, listing
 from tractax.core.evidence import is_known
 from tractax.expfam.distribution import Distribution, Value, as_numbers, compiled, float_type
-from tractax.expfam.numerics.deviance import Floats, with_value
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, with_value
 from tractax.expfam.numerics.roots import Points, flattened, minimise
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_shape, read_values
@@ -36,6 +37,17 @@ class Family(Distribution):
     Unless it also defines `_natural` and `_from_natural`, the fields are the natural parameters.
     """
 
+    _location: ClassVar[str | None] = None
+    """A parameter that only shifts the family. Natural parameters lose digits as it grows."""
+
+    def __check_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.name not in self._declared():
+                raise ModelError(
+                    f"declare {self._name}.{field.name} with tx.expfam.parameter, and with "
+                    "known=True if it is a constant of the family"
+                )
+
     @abc.abstractmethod
     def _statistics(self, x: Value, /) -> Statistics: ...
 
@@ -46,8 +58,8 @@ class Family(Distribution):
         return 0.0
 
     def _natural(self) -> Statistics:
-        fields = tuple(getattr(self, n) for n, p in self._declared().items() if not p.known)
-        return fields if len(fields) > 1 else fields[0]
+        fields = [getattr(self, n) for n, p in self._declared().items() if not p.known]
+        return tuple(fields) if len(fields) > 1 else fields[0]
 
     @classmethod
     def _from_natural(cls, natural: Statistics, /, *args: Any, **known: Any) -> Self:
@@ -69,7 +81,7 @@ class Family(Distribution):
             raise self._lacks("an entropy, which its base measure enters", "_entropy")
         return self._log_partition() - self._dot(self._natural(), self._mean_parameters())
 
-    def _kl(self, other: Self, /) -> Floats:
+    def _kl(self, other: Any, /) -> Floats:
         step = jax.tree.map(jnp.subtract, other._natural(), self._natural())
         rise = other._log_partition() - self._log_partition()
         return rise - self._dot(step, self._mean_parameters())
@@ -103,11 +115,14 @@ class Family(Distribution):
 
         return cls._from_natural(unflattened(minimise(objective, flat)), **known)
 
+    def _moments_holding(self, moments: Any, fixed: frozenset[str], /) -> Any:
+        """Those of the likeliest member that shares the `fixed` parameters, if that is simple."""
+        return None if fixed else moments
+
     def _fisher_product(self, vector: Statistics, /) -> Statistics:
         # Each stage is taken at the parameters as they are stored, which hold the most digits.
         _, change = jax.jvp(self._at, (self._full_natural(),), (vector,))
-        whole = self._broadcast()
-        return jax.jvp(type(self)._full_mean_parameters, (whole,), (change._shaped(whole),))[1]
+        return jax.jvp(type(self)._mean_parameters, (self._broadcast(),), (change._broadcast(),))[1]
 
     def _fisher_solve(self, vector: Statistics, /) -> Statistics:
         def natural(mean_parameters: Statistics) -> Statistics:
@@ -115,7 +130,7 @@ class Family(Distribution):
 
         return jax.jvp(natural, (self._full_mean_parameters(),), (vector,))[1]
 
-    def _natural_gradient(self, gradient: Self, /) -> Self:
+    def _natural_gradient(self, gradient: Any, /) -> Self:
         """In natural parameters it is the gradient with respect to the mean parameters."""
         _, pull_back = jax.vjp(self._near, self._full_mean_parameters())
         return jax.jvp(self._at, (self._full_natural(),), pull_back(gradient))[1]
@@ -187,11 +202,11 @@ class Family(Distribution):
 
     def _broadcast(self) -> Self:
         """With no parameter shared by members of the batch."""
-        batch = self.batch_shape
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), self)
+        return self._broadcast_to(self.batch_shape)
 
-    def _shaped(self, like: Self) -> Self:
-        return jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), self, like)
+    def _shifted(self, offset: Floats) -> Self:
+        """For a family with a `_location`, the member at `loc - offset`."""
+        return self._mapped(lambda name, x: x - offset if name == self._location else x)
 
     def _full_natural(self) -> Statistics:
         return self._broadcast()._natural()
@@ -213,7 +228,7 @@ class Family(Distribution):
             return terms.sum(axis=tuple(range(-rank, 0)))
 
         terms = jax.tree.leaves(jax.tree.map(one, natural, statistics, self._ranks()))
-        return sum(terms[1:], terms[0])
+        return reduce(jnp.add, terms)
 
     def _invalid(self) -> list[list[int]]:
         """The index of the first member that is known not to be valid, if any."""

@@ -16,9 +16,9 @@ from tractax.core.results import Fit
 from tractax.expfam import constraints, queries
 from tractax.expfam.distribution import Distribution, Value, compiled, require
 from tractax.expfam.family import Family
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.roots import Points, flattened, minimise, select
+from tractax.expfam.gaps import by_gaps, read_with_gaps
+from tractax.expfam.numerics.basics import Floats, Shape, select
+from tractax.expfam.numerics.roots import Points, flattened, minimise
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import gaps_in, read_numbers, supported
 
@@ -58,9 +58,13 @@ class Data(NamedTuple):
     outside: Bool[Array, "..."]
 
 
-def weighed(distribution: Distribution, x: Value, weights: Floats | None, batch: Shape) -> Data:
-    """Whole values, to be summed into a batch of this shape."""
+def weighed(
+    distribution: Distribution, x: Value, weights: Floats | None, batch: Shape, partly: bool = False
+) -> Data:
+    """Values, to be summed into a batch of this shape. `partly` keeps those with some gaps."""
     (inside, harmless), gaps = supported(distribution, x), gaps_in(distribution, x)
+    if partly:
+        inside, harmless = ~jnp.isinf(x).any(axis=-1), jnp.where(jnp.isinf(x), 0, x)
     shape = np.broadcast_shapes(inside.shape, distribution.batch_shape, batch)
     weights = jnp.where(gaps.all, 0, aligned(weights, shape, jax.tree.leaves(x)[0].dtype))
     outside = ~inside & (weights > 0)
@@ -87,17 +91,22 @@ def fit(family: F, data: Any, weights: Any, fixed: str | Iterable[str]) -> Fit[F
     fixed = frozenset("logits" if name == "probs" and "logits" in names else name for name in fixed)
     if unknown := fixed - names.keys():
         raise QueryError(f"{family._name} has no {listing(unknown)} to fix, only {listing(names)}")
-    x, partly = queries.read(family, data)
+    x, partly = read_with_gaps(family, data)
     if not all(part.size for part in jax.tree.leaves(x)):
         raise EvidenceError("there are no values to fit")
     weights = read_weights(weights, jax.tree.leaves(family)[0].dtype)
     result, outside = _fit(family, x, weights, partly, fixed.difference(family._known()))
     refuse_outside(type(family), x, outside)
     for index in result.model._invalid():
+        for row in first_of(np.asarray(family.log_base_measure(x)) == np.inf):
+            raise EvidenceError(
+                f"the value at {row} is on the edge of the support of {family._name}, where the "
+                "likelihood has no maximum. If it is a draw that underflowed, use sample_statistics"
+            )
         raise ModelError(
-            f"the likelihood of {family._name}{f' at {index}' if index else ''} has no maximum: "
-            "the values are too few, have no spread or lie on the edge of the support. "
-            "Hold a parameter with fixed=, or use a prior with tx.expfam.posterior"
+            f"the likelihood of {family._name}{f' at {index}' if index else ''} has no maximum, as "
+            "the values are too few or have no spread. Hold a parameter with fixed=, or use a "
+            "prior with tx.expfam.posterior"
         )
     return result
 
@@ -107,48 +116,32 @@ def _fit(
     family: Any, x: Value, weights: Floats | None, partly: bool, fixed: frozenset[str]
 ) -> tuple[Fit, Bool[Array, "..."]]:
     batch = family._free_shape()
-    start = _spread(family, batch)
-    data = weighed(family, x, weights, batch)
-    rows, outside = data.rows, data.outside
-    if partly:
-        gaps, infinite = gaps_in(family, x), jnp.isinf(x).any(axis=-1)
-        counted = jnp.where(gaps.all, 0, aligned(weights, outside.shape, x.dtype))
-        outside = infinite & (counted > 0)
-        rows = Rows(jnp.where(outside, jnp.nan, counted), batch)
-    kept = jnp.where(jnp.isinf(x), 0, x) if partly else data.x
+    start, known = family._broadcast_to(batch, known=False), family._known()
+    values, rows, outside = weighed(family, x, weights, batch, partly)
     # A member with no data keeps its parameters. It gets some meanwhile, to keep gradients finite.
-    empty = rows.count == 0
+    empty = rows.weight == 0
     filled = Rows(rows.weights + empty, batch)
 
+    def log_likelihood(member: Family, rows: Rows = filled) -> Floats:
+        return rows.mean(queries.log_marginal(member, values, partly))
+
     def whole() -> Family:
-        moments = family._moments_of(data.x, filled)
-        return _spread(family._from_moments(moments, **family._known()), batch)
+        moments = family._moments_of(supported(family, x)[1], filled)
+        held = start._moments_holding(moments, fixed)
+        best = family._from_moments(moments if held is None else held, **known)
+        best = best._broadcast_to(batch, known=False)
+        return _held(start, best, fixed, log_likelihood) if held is None else best
 
     def some() -> Family:
-        return _spread(family._fitted_to_gaps(kept, filled), batch)
+        return family._fitted_to_gaps(values, filled, fixed)._broadcast_to(batch)
 
-    def log_likelihood(member: Family, rows: Rows = filled) -> Floats:
-        return rows.mean(queries.log_marginal(member, kept, partly))
+    def chosen(name: str, found: Array) -> Array:
+        own = getattr(start, name)
+        return own if name in fixed or name in known else select(empty, own, found)
 
-    best = queries.by_gaps(family, x, some, whole) if partly else whole()
-    if fixed:
-        best = _held(start, best, fixed, log_likelihood)
-    known = family._known()
-    best = best._mapped(lambda n, x: known.get(n, select(empty, getattr(start, n), x)))
-    converged = ~rows.anywhere(~best._is_valid())
+    best = (by_gaps(family, x, some, whole) if partly else whole())._mapped(chosen)
+    converged = ~rows.anywhere(~best._is_valid() | jnp.isnan(rows.weights))
     return Fit(best, log_likelihood(best, rows)[None], converged), outside
-
-
-def _spread(family: F, batch: Shape) -> F:
-    """With each parameter that is not known in the shape of the batch."""
-
-    def spread(name: str, x: Array) -> Array:
-        if family._declared()[name].known:
-            return x
-        item = x.shape[x.ndim - family._declared()[name].constraint.rank :]
-        return jnp.broadcast_to(x, batch + item)
-
-    return family._mapped(spread)
 
 
 def _held(start: F, free: F, fixed: frozenset[str], log_likelihood: Any) -> F:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 import jax
 from jaxtyping import PRNGKeyArray
 
+from tractax.core.errors import ModelError
 from tractax.expfam.distribution import Value
 from tractax.expfam.family import Family, Statistics
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape
 from tractax.expfam.rows import Rows
 
 
@@ -81,7 +81,7 @@ class Image(Family):
     def _log_prob(self, x: Value) -> Floats:
         return self._source()._log_prob(self._backward(x)) + self._log_jacobian(x)
 
-    def _kl(self, other: Self) -> Floats:
+    def _kl(self, other: Any) -> Floats:
         return self._source()._kl(other._source())
 
     def _fisher_product(self, vector: Statistics) -> Statistics:
@@ -109,3 +109,9 @@ class Image(Family):
 
     def _variance(self) -> Value:
         return self._forward(self._source()._variance())
+
+
+def as_pair(statistics: Statistics, family: str) -> Floats:
+    if isinstance(statistics, tuple) or statistics.shape[-1:] != (2,):
+        raise ModelError(f"{family} has one statistic, an array whose last axis has two entries")
+    return statistics

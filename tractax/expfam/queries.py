@@ -1,15 +1,13 @@
 """The verbs, for a distribution over numbers. NaN is a gap; an invalid traced member gives NaN."""
 
-import abc
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from tractax.core.errors import QueryError
@@ -23,63 +21,19 @@ from tractax.expfam.distribution import (
     shaped_like_draws,
 )
 from tractax.expfam.family import Family, Statistics
-from tractax.expfam.numerics.deviance import Floats, not_negative
-from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.roots import select
-from tractax.expfam.numerics.vectors import Vector
-from tractax.expfam.rows import Rows
+from tractax.expfam.gaps import by_gaps, read_with_gaps
+from tractax.expfam.numerics.basics import Floats, Shape, not_negative, select
 from tractax.expfam.values import (
-    first_partial,
     gaps_in,
     read_numbers,
-    read_values,
-    refuse_partial,
     supported,
 )
-
-
-class Marginalisable(Distribution):
-    """A distribution of vectors that can integrate out some entries of a value."""
-
-    @abc.abstractmethod
-    def _log_marginal(self, x: Vector, /) -> Floats: ...
-
-    def _given(self, x: Vector, /) -> Self:
-        """The gaps given the rest, with an independent unit normal about each entry of the rest."""
-        raise self._lacks("conditionals", "_given")
-
-    def _fitted_to_gaps(self, x: Vector, rows: Rows, /) -> Self:
-        raise self._lacks("a fit to values with gaps", "_fitted_to_gaps")
-
-
-def read(distribution: Distribution, data: Any) -> tuple[Value, bool]:
-    """The values, and whether any may be partly NaN and can be integrated out."""
-    x = read_values(distribution, data)
-    if isinstance(distribution, Marginalisable):
-        return x, first_partial(distribution, x) != []
-    refuse_partial(distribution, x)
-    return x, False
-
-
-def by_gaps(distribution: Any, x: Value, some: Callable[[], Any], none: Callable[[], Any]) -> Any:
-    """`some()` if any value is partly NaN, and otherwise the cheaper `none()`."""
-    gaps = gaps_in(distribution, lax.stop_gradient(x))
-    return lax.cond(_anywhere(gaps.some & ~gaps.all), jax.checkpoint(some), none)  # pyright: ignore
-
-
-@jax.custom_batching.custom_vmap
-def _anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """Over the axes of `vmap` too, so that a branch on it stays a branch."""
-    return flags.any()
-
-
-_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
 
 
 def log_prob(distribution: Distribution, data: Any) -> Floats:
     if data is None:
         return jnp.zeros(distribution.batch_shape, jax.tree.leaves(distribution)[0].dtype)
-    return log_marginal(distribution, *read(distribution, data))
+    return log_marginal(distribution, *read_with_gaps(distribution, data))
 
 
 @partial(compiled, static_argnums=2)
@@ -201,7 +155,7 @@ def _fisher(family: Family, method: str, vector: Statistics) -> Statistics:
 
 
 def _read_if_any(distribution: Distribution, data: Any) -> tuple[Value, bool]:
-    return (None, False) if data is None else read(distribution, data)
+    return (None, False) if data is None else read_with_gaps(distribution, data)
 
 
 def _completed(

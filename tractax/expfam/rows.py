@@ -1,13 +1,14 @@
 """Weighted sums over rows of data."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape
 from tractax.expfam.numerics.matrices import Matrix
 from tractax.expfam.numerics.vectors import Vector
 
@@ -26,7 +27,7 @@ class Rows(NamedTuple):
     shape: Shape
 
     @property
-    def count(self) -> Floats:
+    def weight(self) -> Floats:
         return self.sum(jnp.ones_like(self.weights))
 
     def sum(self, values: Floats, rank: int = 0) -> Floats:
@@ -78,10 +79,30 @@ class Rows(NamedTuple):
         sums = jnp.zeros((blocks, members * size), weights.dtype).at[block, cells].add(weights)
         return sums.sum(axis=0).reshape(*self.shape, size)
 
+    def in_tiles(self, function: Callable[[Vector, "Rows"], Any], x: Vector, most: int) -> Any:
+        """The sum of a function of vectors and their rows, over tiles of about `most` weights."""
+        pooled, ndim = self._pooled, self.weights.ndim
+        rows = math.prod(self.weights.shape[axis] for axis in pooled)
+        tiles = max(1, min(rows, -(-self.weights.size // max(most, 1))))
+
+        def tiled(array: Array, rank: int) -> Array:
+            """With axes for the tile, its rows and the batch. Added rows have no weight."""
+            shape = (1,) * (ndim + rank - array.ndim) + array.shape
+            kept = [1 if axis in pooled else size for axis, size in enumerate(shape)]
+            shape = [self.weights.shape[n] if n in pooled else size for n, size in enumerate(shape)]
+            array = jnp.moveaxis(jnp.broadcast_to(array, shape), pooled, range(len(pooled)))
+            array = array.reshape(rows, *kept[ndim - len(self.shape) :])
+            array = jnp.pad(array, [(0, -rows % tiles)] + [(0, 0)] * (array.ndim - 1))
+            return array.reshape(tiles, -1, *array.shape[1:])
+
+        one = jax.checkpoint(lambda tile: function(tile[0], Rows(tile[1], self.shape)))  # pyright: ignore
+        sums = jax.lax.map(one, (tiled(x, 1), tiled(self.weights, 0)))
+        return jax.tree.map(lambda x: x.sum(axis=0), sums)
+
     @property
     def _pooled(self) -> tuple[int, ...]:
         sizes = (1,) * (self.weights.ndim - len(self.shape)) + self.shape
         return tuple(axis for axis, size in enumerate(sizes) if size == 1)
 
     def _divisor(self, rank: int) -> Floats:
-        return jnp.where(self.count > 0, self.count, 1).reshape(self.shape + (1,) * rank)
+        return jnp.where(self.weight > 0, self.weight, 1).reshape(self.shape + (1,) * rank)

@@ -17,8 +17,7 @@ from tractax.core.evidence import is_known
 from tractax.core.frames import is_frame, is_series, numbers_of_frame, numbers_of_series
 from tractax.expfam.constraints import Constraint
 from tractax.expfam.distribution import Distribution, Value, as_numbers, batch_of, common_shape
-from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.roots import select
+from tractax.expfam.numerics.basics import Shape, select
 from tractax.expfam.numerics.vectors import anywhere, everywhere
 
 
@@ -87,7 +86,7 @@ def gaps_in(distribution: Distribution, x: Value) -> Gaps:
 
 
 def first_partial(distribution: Distribution, x: Value) -> list[list[int]] | None:
-    """The index of the first value with both gaps and numbers, if any; `None` if that is unknown."""
+    """The index of the first value that is partly NaN, if any; `None` if that is unknown."""
     if distribution.event_shape == ():
         return []
     if not all(map(is_known, jax.tree.leaves(x))):

@@ -19,7 +19,8 @@ from tractax.expfam.distribution import Distribution, compiled
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import matrices
-from tractax.expfam.numerics.deviance import deviance, log
+from tractax.expfam.numerics.basics import safe_log
+from tractax.expfam.numerics.deviance import deviance
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.pairing import covering
 from tractax.inference.lowering import Model, circuit_for, graph_of
@@ -95,7 +96,7 @@ def _of_table(table: Float[Array, "*batch given first second"]) -> Float[Array, 
     first, second = table.sum(axis=-1, keepdims=True), table.sum(axis=-2, keepdims=True)
     whole = table.sum(axis=(-2, -1), keepdims=True)
     second /= jnp.where(whole > 0, whole, 1)
-    log_ratio = log(first) + log(second) - log(table)
+    log_ratio = safe_log(first) + safe_log(second) - safe_log(table)
     return deviance(table, first * second, log_ratio=log_ratio).sum(axis=(-3, -2, -1))
 
 

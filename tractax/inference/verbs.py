@@ -184,7 +184,7 @@ def observed(model: Model, evidence: Any) -> Evidence:
 
 
 def _is_shape(model: Model | Distribution, evidence: Any) -> bool:
-    """Other libraries take the shape third. As values, whole numbers would leave nothing to draw."""
+    """Other libraries take the shape third. As values, it would leave nothing to draw."""
     is_tuple = isinstance(model, Distribution) and isinstance(evidence, tuple)
     return is_tuple and all(isinstance(size, int) for size in evidence)
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tractax.expfam.conjugate.student import MultivariateStudentT, StudentT
+from tractax.expfam.conjugate.student import MultivariateStudentT, StudentT, as_scalar, student
 from tractax.expfam.distribution import Distribution, Value
 from tractax.expfam.families.chances import log_odds
 from tractax.expfam.families.coins import Bernoulli, Binomial, Geometric, NegativeBinomial
 from tractax.expfam.families.dice import Categorical, Multinomial
 from tractax.expfam.families.directional import VonMises, VonMisesFisher
 from tractax.expfam.families.dirichlet import Beta, Dirichlet
-from tractax.expfam.families.gamma import Exponential, Gamma, InverseGamma, over_excess
+from tractax.expfam.families.gamma import Exponential, Gamma, InverseGamma
 from tractax.expfam.families.inverse_gaussian import InverseGaussian, misfit
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.families.normal import DiagonalNormal, LogNormal, Normal
@@ -29,7 +29,7 @@ from tractax.expfam.families.poisson import Poisson
 from tractax.expfam.families.wishart import InverseWishart, Wishart
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.image import Image
-from tractax.expfam.numerics.deviance import Floats, log
+from tractax.expfam.numerics.basics import Floats, over_excess, safe_log
 from tractax.expfam.numerics.matrices import apply, inverse, outer, scaled
 from tractax.expfam.numerics.vectors import Vector
 from tractax.expfam.rows import Rows
@@ -92,7 +92,7 @@ def _add_counts(seen: Seen) -> Vector:
 
 @_adding
 def _add_scatter(seen: Seen) -> Statistics:
-    return seen.rows.count / 2, -seen.rows.scatter(seen.x - seen.member.loc) / 2
+    return seen.rows.weight / 2, -seen.rows.scatter(seen.x - seen.member.loc) / 2
 
 
 @_adding
@@ -125,28 +125,17 @@ def _update_mean_vector(prior: MultivariateNormal, seen: Seen) -> MultivariateNo
 def _update_both(prior: MatrixNormalInverseWishart, seen: Seen) -> MatrixNormalInverseWishart:
     rows, own, loc = seen.rows, prior.precision[..., 0, 0], prior.loc[..., 0]
     x = seen.x if seen.member.event_shape else seen.x[..., None]
-    mean, count = rows.centre(x, 1), own + rows.count
+    mean, count = rows.centre(x, 1), own + rows.weight
     shift = mean - loc
-    between = scaled(own * rows.count / count, outer(shift, shift))
-    from_data, from_prior = (rows.count / count)[..., None], (own / count)[..., None]
+    between = scaled(own * rows.weight / count, outer(shift, shift))
+    from_data, from_prior = (rows.weight / count)[..., None], (own / count)[..., None]
     loc = jnp.where(from_data < 0.5, loc + from_data * shift, mean - from_prior * shift)
     scale = prior.scale + rows.scatter(x - mean) + between
-    return type(prior)(loc[..., None], count[..., None, None], prior.df + rows.count, scale)
-
-
-def _student(
-    noise: InverseWishart | MatrixNormalInverseWishart, loc: Vector, inflation: Any
-) -> Any:
-    df = noise.df - (loc.shape[-1] - 1)
-    return MultivariateStudentT(df, loc, scaled(inflation / df, noise.scale))
+    return type(prior)(loc[..., None], count[..., None, None], prior.df + rows.weight, scale)
 
 
 def _student_of_both(prior: MatrixNormalInverseWishart) -> MultivariateStudentT:
-    return _student(prior, prior.loc[..., 0], 1 + 1 / prior.precision[..., 0, 0])
-
-
-def as_scalar(student: MultivariateStudentT) -> StudentT:
-    return StudentT(student.df, student.loc[..., 0], jnp.sqrt(student.scale[..., 0, 0]))
+    return student(prior.df, prior.scale, prior.loc[..., 0], 1 + 1 / prior.precision[..., 0, 0])
 
 
 def _coin(kind: Callable[..., Family]) -> Callable[..., Family]:
@@ -233,7 +222,7 @@ PAIRS: dict[type[Family], dict[type[Family], Pair]] = {
     Multinomial: {
         Dirichlet: Pair(
             ("total_count",),
-            lambda probs, total_count: Multinomial(total_count, logits=log(probs)),
+            lambda probs, total_count: Multinomial(total_count, logits=safe_log(probs)),
             _add_counts,
             moments=_moments_of_counts,
         )
@@ -276,13 +265,13 @@ PAIRS: dict[type[Family], dict[type[Family], Pair]] = {
             ("loc",),
             lambda precision, loc: MultivariateNormal(loc, inverse(precision)),
             _add_scatter,
-            lambda prior, loc: _student(InverseWishart(prior.df, inverse(prior.scale)), loc, 1),
+            lambda prior, loc: student(prior.df, inverse(prior.scale), loc),
         ),
         InverseWishart: Pair(
             ("loc",),
             lambda covariance, loc: MultivariateNormal(loc, covariance),
             _add_scatter,
-            lambda prior, loc: _student(prior, loc, 1),
+            lambda prior, loc: student(prior.df, prior.scale, loc),
         ),
         NormalInverseWishart: Pair(
             (),

@@ -18,22 +18,21 @@ from tractax.core.arrays import first_of
 from tractax.core.errors import EvidenceError, ModelError
 from tractax.core.evidence import is_known
 from tractax.expfam import constraints
-from tractax.expfam.conjugate.pairs import as_scalar
-from tractax.expfam.conjugate.student import MultivariateStudentT
+from tractax.expfam.conjugate.student import as_scalar, student
 from tractax.expfam.distribution import Distribution, compiled, require
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.families.normal import Normal
 from tractax.expfam.families.normal_wishart import MatrixNormalInverseWishart
 from tractax.expfam.fitting import aligned, read_weights
 from tractax.expfam.numerics import matrices
-from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.matrices import Matrix
 from tractax.expfam.numerics.stirling import LOG_2PI, log_rising
 from tractax.expfam.values import read_numbers
 
 
 class LinearRegression(eqx.Module):
-    """A belief about `A` and the noise in `y = A x + noise`. For an intercept, add a constant input.
+    """A belief about `A` and the noise in `y = A x + noise`. An intercept is a constant input.
 
     Make one from a `MatrixNormalInverseWishart` over `A` and the noise's covariance or, for one
     target with a known `noise_scale`, from a `MultivariateNormal` over its weights. With one
@@ -63,7 +62,7 @@ class LinearRegression(eqx.Module):
             raise ModelError("noise_scale must be one number; give rows weights= if theirs differ")
         require(constraints.positive, noise, "noise_scale")
         # Reversed, the lower triangular whitener is an upper triangular root.
-        self._root = noise * matrices.whitener(prior.covariance[::-1, ::-1])[::-1, ::-1]
+        self._root = matrices.whitener(prior.covariance[::-1, ::-1])[::-1, ::-1] * noise
         self._loc, self._scale, self._df = prior.loc[None], jnp.full((1, 1), noise**2), None
 
     def update(self, inputs: Any, targets: Any, *, weights: Any = None) -> Self:
@@ -78,7 +77,7 @@ class LinearRegression(eqx.Module):
         return _updated(self, *self._read(inputs, targets, weights)).log_evidence
 
     def predictive(self, inputs: Any) -> Distribution:
-        """The distribution of the targets at each of the inputs `[..., P]`: Student's, or normal."""
+        """The distribution of the targets at each input `[..., P]`: Student's, or normal."""
         return _predictive(self, self._read_inputs(inputs))
 
     @property
@@ -153,9 +152,8 @@ def _predictive(model: LinearRegression, x: Array) -> Distribution:
     inflation, loc = 1 + (whitened**2).sum(axis=0).reshape(x.shape[:-1]), x @ model._loc.T
     if model._df is None:
         return Normal(loc[..., 0], jnp.sqrt(inflation * model._scale[0, 0]))
-    df = model._df - (len(model._loc) - 1)
-    student = MultivariateStudentT(df, loc, matrices.scaled(inflation / df, model._scale))
-    return student if len(model._loc) > 1 else as_scalar(student)
+    vector = student(model._df, model._scale, loc, inflation)
+    return vector if len(model._loc) > 1 else as_scalar(vector)
 
 
 @compiled

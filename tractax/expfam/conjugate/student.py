@@ -1,7 +1,7 @@
 """Student's distributions, which predict a normal variable of unknown variance."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,22 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tractax.expfam import constraints
 from tractax.expfam.distribution import Distribution, parameter
-from tractax.expfam.families.gamma import over_excess
+from tractax.expfam.families.multivariate_normal import MultivariateNormal
+from tractax.expfam.gaps import Marginalisable, marginal_densities, padded
 from tractax.expfam.numerics import draws, matrices
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
-from tractax.expfam.numerics.matrices import apply
+from tractax.expfam.numerics.basics import Floats, Shape, over_excess
+from tractax.expfam.numerics.matrices import Matrix, apply
 from tractax.expfam.numerics.stirling import log_rising
 from tractax.expfam.numerics.vectors import Vector, total
 
 
-def _log_kernel(df: Floats, size: int, squares: Floats) -> Floats:
-    log_gammas = log_rising(df / 2, jnp.full_like(df, size / 2))
+def _log_kernel(df: Floats, size: Floats | int, squares: Floats) -> Floats:
+    log_gammas = log_rising(df / 2, jnp.zeros_like(df) + size / 2)
     return log_gammas - size / 2 * jnp.log(math.pi * df) - (df + size) / 2 * jnp.log1p(squares / df)
+
+
+def _squares(scale: Matrix, centred: Vector) -> Floats:
+    return total(apply(matrices.whitener(scale), centred) ** 2)
 
 
 def _stretch(key: PRNGKeyArray, df: Floats, shape: Shape) -> Floats:
@@ -52,7 +56,7 @@ class StudentT(Distribution):
         return over_excess(self.df * self.scale**2, self.df - 2)
 
 
-class MultivariateStudentT(Distribution):
+class MultivariateStudentT(Marginalisable):
     """A vector whose covariance is `scale df / (df - 2)`."""
 
     df: Float[Array, "*batch"] = parameter(constraints.positive)
@@ -61,8 +65,25 @@ class MultivariateStudentT(Distribution):
     support: ClassVar[Any] = constraints.real.over("D")
 
     def _log_prob(self, x: Vector) -> Floats:
-        squares = total(apply(matrices.whitener(self.scale), x - self.loc) ** 2)
+        squares = _squares(self.scale, x - self.loc)
         return _log_kernel(self.df, x.shape[-1], squares) - matrices.log_det(self.scale) / 2
+
+    def _log_marginal(self, x: Vector) -> Floats:
+        def log_density(member: Self, centred: Vector, seen: Array) -> Floats:
+            scale = padded(member.scale, seen)
+            kernel = _log_kernel(member.df, seen.sum(), _squares(scale, centred))
+            return kernel - matrices.log_det(scale) / 2
+
+        return marginal_densities(log_density, self, x)
+
+    def _given(self, x: Vector) -> Self:
+        """The conditional of a normal, widened by how far out the rest lies."""
+        seen, normal = x == x, MultivariateNormal(self.loc, self.scale)._given(x)
+        squares = _squares(padded(self.scale, seen), jnp.where(seen, x - self.loc, 0))
+        df = self.df + seen.sum(axis=-1)
+        return type(self)(
+            df, normal.loc, matrices.scaled((self.df + squares) / df, normal.covariance)
+        )
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         first, second = jax.random.split(key)
@@ -79,3 +100,15 @@ class MultivariateStudentT(Distribution):
     def _variance(self) -> Vector:
         df = self.df[..., None]
         return over_excess(df * matrices.diagonal(self.scale), df - 2)
+
+
+def student(
+    df: Floats, scale: Matrix, loc: Vector, inflation: Floats | float = 1.0
+) -> MultivariateStudentT:
+    """A normal whose covariance is `inflation` times an `InverseWishart(df, scale)`."""
+    df = df - (loc.shape[-1] - 1)
+    return MultivariateStudentT(df, loc, matrices.scaled(inflation / df, scale))
+
+
+def as_scalar(vector: MultivariateStudentT) -> StudentT:
+    return StudentT(vector.df, vector.loc[..., 0], jnp.sqrt(vector.scale[..., 0, 0]))

@@ -12,8 +12,8 @@ from tractax.core.errors import ModelError
 from tractax.core.evidence import is_known
 from tractax.expfam.constraints import Constraint
 from tractax.expfam.distribution import as_numbers, float_type, require
-from tractax.expfam.numerics.deviance import Floats, exp_excess, times_log
-from tractax.expfam.numerics.roots import select
+from tractax.expfam.numerics.basics import Floats, select, times_log
+from tractax.expfam.numerics.deviance import exp_excess
 from tractax.expfam.numerics.vectors import Vector, largest, summed, total
 
 

@@ -21,8 +21,8 @@ from tractax.expfam.families.chances import Chance, log_odds, read_logits, sides
 from tractax.expfam.families.poisson import Poisson, surprise
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, exp_excess, log, near_deviance
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, safe_log
+from tractax.expfam.numerics.deviance import exp_excess, near_deviance
 from tractax.expfam.numerics.quadrature import expectation_of_count
 from tractax.expfam.numerics.stirling import log_factorial_excess, log_poisson
 from tractax.expfam.rows import Rows
@@ -241,7 +241,7 @@ class _Waiting(Coin):
 
     @classmethod
     def _from_natural(cls, natural: Floats, **known: Array) -> Self:
-        logits = log(-jnp.expm1(natural)) - natural
+        logits = safe_log(-jnp.expm1(natural)) - natural
         return cls(logits=logits, **known)  # pyright: ignore[reportCallIssue]
 
     @classmethod

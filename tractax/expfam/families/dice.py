@@ -19,8 +19,7 @@ from tractax.expfam.families.chances import Chance, Softmax, faces, read_logits
 from tractax.expfam.families.coins import binomial_surprise, draw_binomial, log_share
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, log
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, safe_log
 from tractax.expfam.numerics.roots import iterate
 from tractax.expfam.numerics.stirling import log_factorial_excess
 from tractax.expfam.numerics.vectors import Vector, largest, others, summed, total
@@ -73,7 +72,7 @@ class Die(Family):
 
     @classmethod
     def _from_moments(cls, counts: Vector, **known: Array) -> Self:
-        return cls._from_natural(zeros.log(counts / total(counts)[..., None]), **known)
+        return cls._from_natural(jnp.asarray(zeros.log(counts / total(counts)[..., None])), **known)
 
     def _kl(self, other: Self) -> Floats:
         def term(own: Floats, theirs: Floats, *fields: Floats) -> Floats:
@@ -175,7 +174,9 @@ class Multinomial(Die):
 
     def _entropy(self) -> Floats:
         own, rest = self._faces(), others(self._faces().value)
-        surprises = binomial_surprise(self.total_count[..., None], (own, Chance(rest, log(rest))))
+        surprises = binomial_surprise(
+            self.total_count[..., None], (own, Chance(rest, safe_log(rest)))
+        )
         return total(surprises) - log_factorial_excess(self.total_count)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:

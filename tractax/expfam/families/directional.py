@@ -6,15 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tractax.core.errors import ModelError
 from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
-from tractax.expfam.families.dirichlet import require_two
 from tractax.expfam.family import Family
-from tractax.expfam.image import Image
+from tractax.expfam.image import Image, as_pair
 from tractax.expfam.numerics import bessel, draws
-from tractax.expfam.numerics.deviance import Floats, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, resolved
 from tractax.expfam.numerics.quadrature import bregman
 from tractax.expfam.numerics.roots import invert_decreasing
 from tractax.expfam.numerics.vectors import Vector, total
@@ -35,7 +32,7 @@ class VonMisesFisher(Family):
     support: ClassVar[Any] = constraints.sphere
 
     def __check_init__(self) -> None:
-        require_two(self, "direction")
+        self._require_two("direction")
 
     @property
     def _size(self) -> int:
@@ -185,9 +182,7 @@ class VonMises(Image):
 
     @staticmethod
     def _inward(statistics: Any) -> Vector:
-        if isinstance(statistics, tuple) or statistics.shape[-1:] != (2,):
-            raise ModelError("VonMises has one statistic, an array whose last axis has two entries")
-        return statistics
+        return as_pair(statistics, "VonMises")
 
     def _forward(self, y: Vector) -> Floats:
         return jnp.arctan2(y[..., 1], y[..., 0])

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tractax.core.errors import ModelError
 from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.families.chances import faces
 from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.family import Family
-from tractax.expfam.image import Image
+from tractax.expfam.image import Image, as_pair
 from tractax.expfam.numerics import draws, stirling
-from tractax.expfam.numerics.deviance import Floats, deviance, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, resolved
+from tractax.expfam.numerics.deviance import cross, deviance
 from tractax.expfam.numerics.roots import invert_decreasing
 from tractax.expfam.numerics.stirling import log_gamma_excess
 from tractax.expfam.numerics.vectors import Vector, is_largest, others, summed, total
@@ -35,7 +34,7 @@ class Dirichlet(Family):
     support: ClassVar[Any] = constraints.simplex
 
     def __check_init__(self) -> None:
-        require_two(self, "concentration")
+        self._require_two("concentration")
 
     def _statistics(self, x: Vector) -> Vector:
         return jnp.log(x)
@@ -91,6 +90,17 @@ class Dirichlet(Family):
         value = terms + log_gamma_excess(whole) + x.shape[-1] * jnp.log(length)
         return jnp.where(value == value, value, -jnp.inf)  # a zero that cannot be outweighs a pole
 
+    def _log_ratio_at_mean(self, other: Self) -> Floats:
+        """Of this density to the other's, at the other's mean. Equal entries cancel exactly."""
+
+        def term(a: Floats, b: Floats, a_sum: Floats, b_sum: Floats) -> Floats:
+            shift = deviance(a, a_sum * b / b_sum, cross(a_sum, b, a, b_sum) / b_sum)
+            return (log_gamma_excess(b) - log_gamma_excess(a)) - shift
+
+        a, b = self.concentration, other.concentration
+        terms = summed(term, a, b, total(a)[..., None], total(b)[..., None])
+        return terms + log_gamma_excess(total(a)) - log_gamma_excess(total(b))
+
     def _entropy(self) -> Floats:
         a = self.concentration
         terms = (a - 1) * self._spreads() + log_gamma_excess(a) + self._log_means()
@@ -131,11 +141,6 @@ class Dirichlet(Family):
 
 def _gamma_kl(a: Floats, b: Floats, c: Floats, d: Floats) -> Floats:
     return Gamma(a, b)._kl(Gamma(c, d))
-
-
-def require_two(family: Family, name: str) -> None:
-    if jnp.shape(jnp.asarray(getattr(family, name)))[-1:] == (1,):
-        raise ModelError(f"{family._name}: {name} needs at least two entries on its last axis")
 
 
 @jax.custom_jvp
@@ -179,9 +184,7 @@ class Beta(Image):
 
     @staticmethod
     def _inward(statistics: Any) -> Vector:
-        if isinstance(statistics, tuple) or statistics.shape[-1:] != (2,):
-            raise ModelError("Beta has one statistic, an array whose last axis has two entries")
-        return statistics
+        return as_pair(statistics, "Beta")
 
     def _forward(self, y: Vector) -> Floats:
         return y[..., 0]

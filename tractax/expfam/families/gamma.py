@@ -11,11 +11,11 @@ from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image
 from tractax.expfam.numerics import draws, stirling
-from tractax.expfam.numerics.deviance import Floats, cross, deviance, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, over_excess, resolved
+from tractax.expfam.numerics.deviance import cross, deviance
 from tractax.expfam.rows import Rows
 
-Pair = tuple[Floats, Floats]
+Two = tuple[Floats, Floats]
 
 
 class Gamma(Family):
@@ -29,7 +29,7 @@ class Gamma(Family):
     rate: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.nonnegative
 
-    def _statistics(self, x: Floats) -> Pair:
+    def _statistics(self, x: Floats) -> Two:
         return jnp.log(x), x
 
     def _log_base_measure(self, x: Floats) -> Floats:
@@ -38,31 +38,31 @@ class Gamma(Family):
     def _log_partition(self) -> Floats:
         return gammaln(self.concentration) - self.concentration * jnp.log(self.rate)
 
-    def _natural(self) -> Pair:
+    def _natural(self) -> Two:
         return self.concentration, -self.rate
 
     @classmethod
-    def _from_natural(cls, natural: Pair) -> Self:
+    def _from_natural(cls, natural: Two) -> Self:
         return cls(natural[0], -natural[1])
 
-    def _mean_parameters(self) -> Pair:
+    def _mean_parameters(self) -> Two:
         mean, spread = self._moments()
         return jnp.log(mean) - spread, mean
 
-    def _moments(self) -> Pair:
+    def _moments(self) -> Two:
         return self._mean(), stirling.spread(self.concentration)
 
     @classmethod
-    def _centred(cls, mean_parameters: Pair) -> Pair:
+    def _centred(cls, mean_parameters: Two) -> Two:
         mean_log, mean = mean_parameters
         return mean, resolved(jnp.log(mean) - mean_log, 1 + abs(mean_log))
 
-    def _moments_of(self, x: Floats, rows: Rows) -> Pair:
+    def _moments_of(self, x: Floats, rows: Rows) -> Two:
         mean = rows.centre(x)
         return mean, rows.mean(deviance(mean, x)) / mean
 
     @classmethod
-    def _from_moments(cls, moments: Pair) -> Self:
+    def _from_moments(cls, moments: Two) -> Self:
         concentration = stirling.concentration_of(moments[1])
         return cls(concentration, concentration / moments[0])
 
@@ -87,7 +87,7 @@ class Gamma(Family):
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
         return self._sample_statistics(key, shape)[1]
 
-    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Pair:
+    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Two:
         x, log_x = draws.gamma(key, self.concentration, shape)
         return log_x - jnp.log(self.rate), x / self.rate
 
@@ -128,11 +128,6 @@ class InverseGamma(Image):
 
     def _variance(self) -> Floats:
         return over_excess(self._mean() ** 2, self.concentration - 2)
-
-
-def over_excess(value: Floats, excess: Floats) -> Floats:
-    """A moment of a heavy tail, `value / excess`, which diverges unless `excess` is positive."""
-    return jnp.where(excess > 0, value / jnp.where(excess > 0, excess, 1), jnp.inf)
 
 
 class Exponential(Family):

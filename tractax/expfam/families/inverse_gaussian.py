@@ -12,13 +12,13 @@ from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, deviance, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, resolved
+from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.quadrature import integral
 from tractax.expfam.numerics.stirling import LOG_2PI
 from tractax.expfam.rows import Rows
 
-Pair = tuple[Floats, Floats]
+Two = tuple[Floats, Floats]
 
 
 class InverseGaussian(Family):
@@ -31,7 +31,7 @@ class InverseGaussian(Family):
     concentration: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.positive
 
-    def _statistics(self, x: Floats) -> Pair:
+    def _statistics(self, x: Floats) -> Two:
         return x, 1 / x
 
     def _log_base_measure(self, x: Floats) -> Floats:
@@ -40,30 +40,30 @@ class InverseGaussian(Family):
     def _log_partition(self) -> Floats:
         return (LOG_2PI - jnp.log(self.concentration)) / 2 - self.concentration / self.loc
 
-    def _natural(self) -> Pair:
+    def _natural(self) -> Two:
         return -self.concentration / (2 * self.loc**2), -self.concentration / 2
 
     @classmethod
-    def _from_natural(cls, natural: Pair) -> Self:
+    def _from_natural(cls, natural: Two) -> Self:
         return cls(jnp.sqrt(natural[1] / natural[0]), -2 * natural[1])
 
-    def _mean_parameters(self) -> Pair:
+    def _mean_parameters(self) -> Two:
         return self.loc, 1 / self.loc + 1 / self.concentration
 
-    def _moments(self) -> Pair:
+    def _moments(self) -> Two:
         return self.loc, 1 / self.concentration
 
     @classmethod
-    def _centred(cls, mean_parameters: Pair) -> Pair:
+    def _centred(cls, mean_parameters: Two) -> Two:
         mean, reciprocal = mean_parameters
         return mean, resolved(reciprocal - 1 / mean, reciprocal)
 
-    def _moments_of(self, x: Floats, rows: Rows) -> Pair:
+    def _moments_of(self, x: Floats, rows: Rows) -> Two:
         mean = rows.centre(x)
         return mean, rows.mean(misfit(x, mean))
 
     @classmethod
-    def _from_moments(cls, moments: Pair) -> Self:
+    def _from_moments(cls, moments: Two) -> Self:
         return cls(moments[0], 1 / moments[1])
 
     def _log_prob(self, x: Floats) -> Floats:

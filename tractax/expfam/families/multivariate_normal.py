@@ -1,24 +1,20 @@
 """The multivariate normal, and the algebra of linear maps on it."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from tractax.core.errors import QueryError
-from tractax.core.evidence import is_known
 from tractax.expfam import constraints
 from tractax.expfam.distribution import compiled, parameter, require
 from tractax.expfam.family import Family
+from tractax.expfam.gaps import ENTRIES_AT_ONCE, Marginalisable, marginal_densities, padded
 from tractax.expfam.numerics import draws, matrices
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape
 from tractax.expfam.numerics.matrices import (
     Matrix,
     apply,
@@ -26,19 +22,16 @@ from tractax.expfam.numerics.matrices import (
     identity,
     outer,
     product,
+    scaled,
     symmetric,
 )
 from tractax.expfam.numerics.roots import fixed_point
 from tractax.expfam.numerics.stirling import LOG_2PI
 from tractax.expfam.numerics.vectors import Vector, total
-from tractax.expfam.queries import Marginalisable
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_numbers
 
-Pair = tuple[Vector, Matrix]
-
-_ENTRIES_AT_ONCE = 2**20
-"""Values with gaps each need a matrix of their own. So many entries of those are held at a time."""
+Two = tuple[Vector, Matrix]
 
 
 class MultivariateNormal(Family, Marginalisable):
@@ -51,6 +44,7 @@ class MultivariateNormal(Family, Marginalisable):
     loc: Float[Array, "*batch D"] = parameter(constraints.real.over("D"))
     covariance: Float[Array, "*batch D D"] = parameter(constraints.positive_definite)
     support: ClassVar[Any] = constraints.real.over("D")
+    _location: ClassVar[str | None] = "loc"
 
     def marginal(self, indices: Sequence[int]) -> Self:
         """The distribution of these entries, in this order."""
@@ -62,10 +56,9 @@ class MultivariateNormal(Family, Marginalisable):
         seen = self._positions(indices)
         if not len(rest := np.setdiff1d(np.arange(self.loc.shape[-1]), seen)):
             raise QueryError("conditioning on every entry leaves no distribution")
-        chosen = np.eye(self.loc.shape[-1])[seen]
-        return self.observe(chosen, values, np.zeros((len(seen), len(seen)))).marginal(
-            rest.tolist()
-        )
+        found = self._read_array(values, "the values", (len(seen),))
+        x = jnp.full((*found.shape[:-1], self.loc.shape[-1]), np.nan, self.loc.dtype)
+        return _given(self, x.at[..., seen].set(found)).marginal(rest.tolist())
 
     def affine(
         self,
@@ -87,24 +80,34 @@ class MultivariateNormal(Family, Marginalisable):
         noise_covariance: Float[ArrayLike, "*batch K K"],
     ) -> Self:
         """The distribution of `x`, given that `matrix x + noise` has these values. NaN is a gap."""
-        arguments = self._read_map(matrix, values, noise_covariance)
-        has_gaps = not isinstance(arguments[1], np.ndarray) or np.isnan(arguments[1]).any()
-        return _observed(self, *arguments, bool(has_gaps))
+        design, y, noise = self._read_map(matrix, values, noise_covariance)
+        require(constraints.positive_definite, noise, "the noise's covariance", QueryError)
+        result = _observed(self, design, y, noise)
+        require(
+            constraints.positive_definite,
+            result.covariance,
+            "the result, in these floats,",
+            QueryError,
+        )
+        return result
 
     def _read_map(self, matrix: Any, vector: Any, noise: Any) -> tuple[Any, Any, Any]:
         size, dtype = self.loc.shape[-1], self.loc.dtype
         matrix = read_numbers(matrix, "the matrix", dtype)
         if matrix.ndim < 2 or matrix.shape[-1] != size:
             raise QueryError(f"the matrix needs the shape [..., K, {size}], not {matrix.shape}")
-
-        def read(values: Any, label: str, item: Shape) -> Any:
-            array = read_numbers(np.zeros(item) if values is None else values, label, dtype)
-            if array.shape[array.ndim - len(item) :] != item:
-                raise QueryError(f"{label} must end with the shape {item}, but is {array.shape}")
-            return np.asarray(array) if is_known(array) else array
-
         rows = matrix.shape[-2]
-        return matrix, read(vector, "the vector", (rows,)), read(noise, "the noise", (rows, rows))
+        return (
+            matrix,
+            self._read_array(vector, "the vector", (rows,)),
+            self._read_array(noise, "the noise", (rows, rows)),
+        )
+
+    def _read_array(self, values: Any, label: str, item: Shape) -> Any:
+        array = read_numbers(np.zeros(item) if values is None else values, label, self.loc.dtype)
+        if array.shape[array.ndim - len(item) :] != item:
+            raise QueryError(f"{label} must end with the shape {item}, not {array.shape}")
+        return array
 
     def _positions(self, indices: Sequence[int]) -> np.ndarray:
         size, given = self.loc.shape[-1], np.atleast_1d(indices)
@@ -113,7 +116,7 @@ class MultivariateNormal(Family, Marginalisable):
             raise QueryError(f"{indices} are not distinct positions among {size} entries")
         return given % size
 
-    def _statistics(self, x: Vector) -> Pair:
+    def _statistics(self, x: Vector) -> Two:
         return x, outer(x, x)
 
     def _log_partition(self) -> Floats:
@@ -123,32 +126,37 @@ class MultivariateNormal(Family, Marginalisable):
     def _log_volume(self) -> Floats:
         return (matrices.log_det(self.covariance) + self.loc.shape[-1] * LOG_2PI) / 2
 
-    def _natural(self) -> Pair:
+    def _natural(self) -> Two:
         precision = matrices.inverse(self.covariance)
         return apply(precision, self.loc), -precision / 2
 
     @classmethod
-    def _from_natural(cls, natural: Pair) -> Self:
+    def _from_natural(cls, natural: Two) -> Self:
         covariance = matrices.inverse(-2 * natural[1])
         return cls(apply(covariance, natural[0]), covariance)
 
-    def _mean_parameters(self) -> Pair:
+    def _mean_parameters(self) -> Two:
         return self.loc, symmetric(self.covariance) + outer(self.loc, self.loc)
 
-    def _moments(self) -> Pair:
+    def _moments(self) -> Two:
         return self.loc, self.covariance
 
     @classmethod
-    def _centred(cls, mean_parameters: Pair) -> Pair:
+    def _centred(cls, mean_parameters: Two) -> Two:
         mean, square = mean_parameters
         return mean, matrices.resolved(symmetric(square) - outer(mean, mean), diagonal(square))
 
-    def _moments_of(self, x: Vector, rows: Rows) -> Pair:
+    def _moments_of(self, x: Vector, rows: Rows) -> Two:
         mean = rows.centre(x, 1)
-        return mean, matrices.unless_singular(rows.covariance(x - mean))
+        return mean, rows.covariance(x - mean)
+
+    def _moments_holding(self, moments: Two, fixed: frozenset[str]) -> Two:
+        loc = self.loc if "loc" in fixed else moments[0]
+        about_loc = matrices.unless_singular(moments[1] + outer(moments[0] - loc, moments[0] - loc))
+        return loc, self.covariance if "covariance" in fixed else about_loc
 
     @classmethod
-    def _from_moments(cls, moments: Pair) -> Self:
+    def _from_moments(cls, moments: Two) -> Self:
         return cls(moments[0], symmetric(moments[1]))
 
     def _log_prob(self, x: Vector) -> Floats:
@@ -175,61 +183,48 @@ class MultivariateNormal(Family, Marginalisable):
         return diagonal(self.covariance)
 
     def _log_marginal(self, x: Vector) -> Floats:
-        def one(member: Self, x: Vector) -> Floats:
-            seen = jnp.isfinite(x)
-            padded = type(self)(jnp.where(seen, member.loc, 0), _padded(member.covariance, seen))
-            value = padded._log_prob(jnp.where(seen, x, 0)) + (~seen).sum() * (LOG_2PI / 2)
-            return jnp.where(jnp.isinf(x).any(), -jnp.inf, value)
+        def log_density(member: Self, centred: Vector, seen: Array) -> Floats:
+            part = type(self)(jnp.zeros_like(centred), padded(member.covariance, seen))
+            return part._log_prob(centred) + (~seen).sum() * (LOG_2PI / 2)
 
-        return self._one_by_one(one, x)
+        return marginal_densities(log_density, self, x)
 
     def _given(self, x: Vector) -> Self:
-        seen = x == x
-        loc, covariance = _updated(self, identity(x), x, jnp.zeros_like(identity(x)), True)
-        return type(self)(jnp.where(seen, x, loc), _padded(covariance, ~seen))
+        seen, covariance = x == x, symmetric(self.covariance)
+        gain = matrices.solve(padded(covariance, seen), covariance * seen[..., None]).mT
+        loc = self.loc + apply(gain, jnp.where(seen, x - self.loc, 0))
+        # A sum of squares stays positive, where a subtraction might not.
+        root = product(identity(x) - gain, matrices.cholesky(covariance))
+        return type(self)(jnp.where(seen, x, loc), padded(product(root, root.mT), ~seen))
 
-    def _fitted_to_gaps(self, x: Vector, rows: Rows) -> Self:
+    def _fitted_to_gaps(self, x: Vector, rows: Rows, fixed: frozenset[str]) -> Self:
         """Expectation-maximisation, on standardised values so that one tolerance serves all."""
-        seen, size = x == x, x.shape[-1]
-        entries = Rows(lax.stop_gradient(rows.weights[..., None] * seen), (*rows.shape, size))
-        known = lax.stop_gradient(jnp.where(seen, x, 0))
-        centre = entries.centre(known)
-        scale = jnp.sqrt(entries.mean((known - centre) ** 2))
-        standard = jnp.where(seen, (jnp.where(seen, x, 0) - centre) / scale, jnp.nan)
+        size, free = x.shape[-1], self._broadcast_to(rows.shape)
+        alone = Rows(lax.stop_gradient(rows.weights[..., None] * (x == x)), (*rows.shape, size))
+        known = lax.stop_gradient(jnp.where(x == x, x, 0))
+        centre = alone.centre(known)
+        scale = jnp.sqrt(alone.mean((known - centre) ** 2))
+        if fixed:  # then one value may be enough
+            scale = jnp.where(scale > 0, scale, lax.stop_gradient(jnp.sqrt(free._variance())))
+        held = type(self)((free.loc - centre) / scale, free.covariance / outer(scale, scale))
 
-        def step(moments: Pair) -> Pair:
-            given = type(self)(*moments)._given(standard)
-            mean = rows.mean(given.loc, 1)
-            unseen = given.covariance * outer(~seen, ~seen)
-            return mean, symmetric(rows.covariance(given.loc - mean) + rows.mean(unseen, 2))
+        def step(moments: Two) -> Two:
+            def expected(x: Vector, tile: Rows) -> Two:
+                standard = jnp.where(x == x, (jnp.where(x == x, x, 0) - centre) / scale, jnp.nan)
+                given = type(self)(*moments)._given(standard)
+                unseen = given.covariance * outer(x != x, x != x)
+                return tile.sum(given.loc, 1), tile.scatter(given.loc) + tile.sum(unseen, 2)
+
+            sums = rows.in_tiles(expected, x, ENTRIES_AT_ONCE // size**2)
+            mean, square = sums[0] / rows.weight[..., None], scaled(1 / rows.weight, sums[1])
+            return held._moments_holding((mean, symmetric(square) - outer(mean, mean)), fixed)
 
         start = jnp.zeros_like(centre), identity(x) + jnp.zeros_like(outer(centre, centre))
         loc, covariance = fixed_point(step, start, rows.shape)
-        covariance = matrices.unless_singular(covariance) * outer(scale, scale)
-        return type(self)(centre + scale * loc, covariance)
-
-    def _one_by_one(self, function: Callable[[Self, Vector], Floats], x: Vector) -> Floats:
-        """A function of each member and its value, a few at a time."""
-        batch, size = np.broadcast_shapes(self.batch_shape, x.shape[:-1]), x.shape[-1]
-        members = jax.tree.map(
-            lambda p: p.reshape(-1, *p.shape[len(self.batch_shape) :]), self._broadcast()
-        )
-        numbers = jnp.arange(math.prod(self.batch_shape)).reshape(self.batch_shape)
-        rows = (
-            jnp.broadcast_to(numbers, batch).ravel(),
-            jnp.broadcast_to(x, (*batch, size)).reshape(-1, size),
-        )
-
-        @jax.checkpoint  # pyright: ignore
-        def one(row: tuple[Array, Vector]) -> Floats:
-            return function(jax.tree.map(lambda p: p[row[0]], members), row[1])
-
-        return lax.map(one, rows, batch_size=max(1, _ENTRIES_AT_ONCE // size**2)).reshape(batch)
+        return type(self)(centre + scale * loc, covariance * outer(scale, scale))
 
 
-def _padded(covariance: Matrix, kept: Array) -> Matrix:
-    """With independent unit normals in place of the entries that are not kept."""
-    return jnp.where(outer(kept, kept), covariance, identity(covariance))
+_given = compiled(lambda normal, x: normal._given(x))
 
 
 @compiled
@@ -238,22 +233,15 @@ def _affine(normal: Any, matrix: Matrix, offset: Vector, noise: Matrix) -> Any:
     return type(normal)(apply(matrix, normal.loc) + offset, product(factor, factor.mT) + noise)
 
 
-@partial(compiled, static_argnums=4)
-def _observed(normal: Any, matrix: Matrix, y: Vector, noise: Matrix, has_gaps: bool) -> Any:
-    return type(normal)(*_updated(normal, matrix, y, noise, has_gaps))
-
-
-def _updated(
-    normal: MultivariateNormal, matrix: Matrix, y: Vector, noise: Matrix, has_gaps: bool
-) -> Pair:
-    """Joseph's form, a sum of squares, which stays positive where a subtraction would not."""
-    if has_gaps:
-        seen = y == y
-        matrix, y, noise = matrix * seen[..., None], jnp.where(seen, y, 0), _padded(noise, seen)
-    projected = product(matrix, normal.covariance)
-    gain = matrices.solve(product(projected, matrix.mT) + noise, projected).mT
-    kept = product(
-        identity(normal.loc) - product(gain, matrix), matrices.cholesky(normal.covariance)
-    )
-    covariance = product(kept, kept.mT) + product(gain, noise, gain.mT)
-    return normal.loc + apply(gain, y - apply(matrix, normal.loc)), symmetric(covariance)
+@compiled
+def _observed(normal: Any, matrix: Matrix, y: Vector, noise: Matrix) -> Any:
+    """Least squares in whitened coordinates. A Kalman gain would add the noise to a vague prior."""
+    seen, root = y == y, matrices.cholesky(normal.covariance)
+    whitener = matrices.whitener(padded(noise, seen))
+    design = product(whitener, matrix * seen[..., None], root)
+    residual = apply(whitener, jnp.where(seen, y - apply(matrix, normal.loc), 0))
+    prior = jnp.broadcast_to(identity(root), (*design.shape[:-2], *root.shape[-2:]))
+    basis, upper = jnp.linalg.qr(jnp.concatenate([design, prior], axis=-2))
+    root = product(root, matrices.inverse_lower(upper.mT).mT)
+    step = apply(root, apply(basis[..., : y.shape[-1], :].mT, residual))
+    return type(normal)(normal.loc + step, product(root, root.mT))

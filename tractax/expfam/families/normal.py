@@ -10,17 +10,18 @@ from tractax.expfam import constraints
 from tractax.expfam.distribution import as_numbers, parameter
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.family import Family
+from tractax.expfam.gaps import Marginalisable
 from tractax.expfam.image import Image
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, deviance, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, resolved
+from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.matrices import identity
 from tractax.expfam.numerics.stirling import LOG_2PI
 from tractax.expfam.numerics.vectors import Vector, summed, total
-from tractax.expfam.queries import Marginalisable, log_marginal
+from tractax.expfam.queries import log_marginal
 from tractax.expfam.rows import Rows
 
-Pair = tuple[Floats, Floats]
+Two = tuple[Floats, Floats]
 
 
 class Normal(Family):
@@ -28,39 +29,44 @@ class Normal(Family):
 
     loc: Float[Array, "*batch"] = parameter(constraints.real)
     scale: Float[Array, "*batch"] = parameter(constraints.positive)
+    _location: ClassVar[str | None] = "loc"
 
-    def _statistics(self, x: Floats) -> Pair:
+    def _statistics(self, x: Floats) -> Two:
         return x, x**2
 
     def _log_partition(self) -> Floats:
         return ((self.loc / self.scale) ** 2 + LOG_2PI) / 2 + jnp.log(self.scale)
 
-    def _natural(self) -> Pair:
+    def _natural(self) -> Two:
         return self.loc / self.scale**2, -0.5 / self.scale**2
 
     @classmethod
-    def _from_natural(cls, natural: Pair) -> Self:
+    def _from_natural(cls, natural: Two) -> Self:
         variance = -0.5 / natural[1]
         return cls(natural[0] * variance, jnp.sqrt(variance))
 
-    def _mean_parameters(self) -> Pair:
+    def _mean_parameters(self) -> Two:
         return self.loc, self.loc**2 + self.scale**2
 
-    def _moments(self) -> Pair:
+    def _moments(self) -> Two:
         return self.loc, self.scale**2
 
     @classmethod
-    def _centred(cls, mean_parameters: Pair) -> Pair:
+    def _centred(cls, mean_parameters: Two) -> Two:
         mean, square = mean_parameters
         return mean, resolved(square - mean**2, square)
 
-    def _moments_of(self, x: Floats, rows: Rows) -> Pair:
+    def _moments_of(self, x: Floats, rows: Rows) -> Two:
         mean = rows.centre(x)
         return mean, rows.mean((x - mean) ** 2)
 
     @classmethod
-    def _from_moments(cls, moments: Pair) -> Self:
+    def _from_moments(cls, moments: Two) -> Self:
         return cls(moments[0], jnp.sqrt(moments[1]))
+
+    def _moments_holding(self, moments: Two, fixed: frozenset[str]) -> Two:
+        loc = self.loc if "loc" in fixed else moments[0]
+        return loc, self.scale**2 if "scale" in fixed else moments[1] + (moments[0] - loc) ** 2
 
     def _log_prob(self, x: Floats) -> Floats:
         return -(((x - self.loc) / self.scale) ** 2 + LOG_2PI) / 2 - jnp.log(self.scale)
@@ -93,6 +99,10 @@ class LogNormal(Image):
     scale: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.positive
     _source_type: ClassVar[type[Family]] = Normal
+    _location: ClassVar[str | None] = "loc"
+
+    def _moments_holding(self, moments: Two, fixed: frozenset[str]) -> Two:
+        return self._source()._moments_holding(moments, fixed)
 
     def _forward(self, y: Floats) -> Floats:
         return jnp.exp(y)
@@ -129,6 +139,7 @@ class DiagonalNormal(Image, Marginalisable):
     scale: Float[Array, "*batch D"] = parameter(constraints.positive.over("D"))
     support: ClassVar[Any] = constraints.real.over("D")
     _source_type: ClassVar[type[Family]] = Normal
+    _location: ClassVar[str | None] = "loc"
 
     def __post_init__(self) -> None:
         loc, scale = (as_numbers(x, "DiagonalNormal: a parameter") for x in (self.loc, self.scale))
@@ -143,9 +154,12 @@ class DiagonalNormal(Image, Marginalisable):
     def _log_partition(self) -> Floats:
         return total(super()._log_partition())
 
-    def _moments_of(self, x: Vector, rows: Rows) -> Pair:
+    def _moments_of(self, x: Vector, rows: Rows) -> Two:
         mean = rows.centre(x, 1)
         return mean, rows.mean((x - mean) ** 2, 1)
+
+    def _moments_holding(self, moments: Two, fixed: frozenset[str]) -> Two:
+        return self._source()._moments_holding(moments, fixed)
 
     def _log_prob(self, x: Vector) -> Floats:
         return summed(lambda m, s, x: Normal(m, s)._log_prob(x), self.loc, self.scale, x)
@@ -160,7 +174,7 @@ class DiagonalNormal(Image, Marginalisable):
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         return super()._sample(key, shape + self.loc.shape[-1:])
 
-    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Pair:
+    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Two:
         return self._statistics(self._sample(key, shape))
 
     def _widened(self) -> Family:
@@ -172,9 +186,10 @@ class DiagonalNormal(Image, Marginalisable):
     def _given(self, x: Vector) -> Self:
         return type(self)(jnp.where(x != x, self.loc, x), jnp.where(x != x, self.scale, 1))
 
-    def _fitted_to_gaps(self, x: Vector, rows: Rows) -> Self:
+    def _fitted_to_gaps(self, x: Vector, rows: Rows, fixed: frozenset[str]) -> Self:
         entries = Rows(rows.weights[..., None] * (x == x), rows.shape + x.shape[-1:])
-        mean, variance = self._source()._moments_of(jnp.where(x == x, x, 0), entries)
-        seen = entries.count > 0
+        moments = self._source()._moments_of(jnp.where(x == x, x, 0), entries)
+        mean, variance = self._moments_holding(moments, fixed)
+        seen = entries.weight > 0
         scale = jnp.sqrt(jnp.where(seen, variance, self.scale**2))
         return type(self)(jnp.where(seen, mean, self.loc), scale)

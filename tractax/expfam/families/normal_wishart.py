@@ -13,8 +13,7 @@ from tractax.expfam.families.wishart import InverseWishart, degrees_of_freedom, 
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image
 from tractax.expfam.numerics import draws, matrices
-from tractax.expfam.numerics.deviance import Floats
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape
 from tractax.expfam.numerics.matrices import (
     Matrix,
     cholesky,
@@ -50,6 +49,7 @@ class MatrixNormalInverseWishart(Family):
     df: Float[Array, "*batch"] = degrees_of_freedom()
     scale: Float[Array, "*batch D D"] = parameter(constraints.positive_definite)
     support: ClassVar[Any] = constraints.real.over("D", "P"), constraints.positive_definite
+    _location: ClassVar[str | None] = "loc"
 
     def _noise(self) -> InverseWishart:
         return InverseWishart(self.df, self.scale)
@@ -177,6 +177,7 @@ class NormalInverseWishart(Image):
     scale: Float[Array, "*batch D D"] = parameter(constraints.positive_definite)
     support: ClassVar[Any] = constraints.real.over("D"), constraints.positive_definite
     _source_type: ClassVar[type[Family]] = MatrixNormalInverseWishart
+    _location: ClassVar[str | None] = "loc"
 
     def _source(self) -> MatrixNormalInverseWishart:
         return MatrixNormalInverseWishart(
@@ -216,6 +217,7 @@ class NormalGamma(Image):
     rate: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.real, constraints.positive
     _source_type: ClassVar[type[Family]] = MatrixNormalInverseWishart
+    _location: ClassVar[str | None] = "loc"
 
     def _source(self) -> MatrixNormalInverseWishart:
         loc, count, scale = map(_boxed, (self.loc, self.count, 2 * self.rate))

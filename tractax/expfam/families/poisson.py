@@ -12,8 +12,8 @@ from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws
-from tractax.expfam.numerics.deviance import Floats, deviance, log
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, safe_log
+from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.quadrature import expectation_of_count
 from tractax.expfam.numerics.stirling import log_factorial_excess, log_poisson
 
@@ -34,7 +34,7 @@ class Poisson(Family):
         return self.rate
 
     def _natural(self) -> Floats:
-        return log(self.rate)
+        return safe_log(self.rate)
 
     @classmethod
     def _from_natural(cls, natural: Floats) -> Self:

@@ -1,4 +1,4 @@
-"""Random positive definite matrices: sums of outer products of normal vectors, and their inverses."""
+"""Sums of outer products of normal vectors, and their inverses."""
 
 import math
 from typing import Any, ClassVar, Self
@@ -10,11 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
-from tractax.expfam.families.gamma import over_excess
 from tractax.expfam.family import Family
 from tractax.expfam.numerics import draws, matrices, stirling
-from tractax.expfam.numerics.deviance import Floats, cross, deviance, resolved
-from tractax.expfam.numerics.draws import Shape
+from tractax.expfam.numerics.basics import Floats, Shape, over_excess, resolved
+from tractax.expfam.numerics.deviance import cross, deviance
 from tractax.expfam.numerics.matrices import (
     Matrix,
     cholesky,
@@ -32,7 +31,7 @@ from tractax.expfam.numerics.roots import invert_decreasing
 from tractax.expfam.numerics.vectors import Vector, summed, total
 from tractax.expfam.rows import Rows
 
-Pair = tuple[Floats, Matrix]
+Two = tuple[Floats, Matrix]
 """Statistics of the Wishart matrix `W`: `log det W` and `W`. Or moments: the spread, and `E W`."""
 
 
@@ -81,7 +80,7 @@ class _WishartOrInverse(Family):
         terms = summed(term, parts, a[..., None], _halves(parts))
         return terms + size * (size - 1) / 4 * jnp.log(math.pi / a)
 
-    def _statistics(self, x: Matrix) -> Pair:
+    def _statistics(self, x: Matrix) -> Two:
         return self._sign * log_det(x), self._power(x)
 
     def _log_base_measure(self, x: Matrix) -> Floats:
@@ -90,34 +89,34 @@ class _WishartOrInverse(Family):
     def _log_partition(self) -> Floats:
         return self._log_gamma_excess() + self.df / 2 * (self._log_det_of_mean() - self._size)
 
-    def _natural(self) -> Pair:
+    def _natural(self) -> Two:
         return self.df / 2, -self._power(self.scale, -1) / 2
 
     @classmethod
-    def _from_natural(cls, natural: Pair) -> Self:
+    def _from_natural(cls, natural: Two) -> Self:
         return cls(2 * natural[0], cls._power(-2 * natural[1], -1))
 
-    def _mean_parameters(self) -> Pair:
+    def _mean_parameters(self) -> Two:
         # Taken of the rounded mean, the log determinant has the errors that the way back will make.
         spread, mean = self._moments()
         return log_det(jax.lax.optimization_barrier(mean)) - spread, mean
 
-    def _moments(self) -> Pair:
+    def _moments(self) -> Two:
         return self._spread(), scaled(self.df, self._power(self.scale))
 
     @classmethod
-    def _centred(cls, mean_parameters: Pair) -> Pair:
+    def _centred(cls, mean_parameters: Two) -> Two:
         mean_log_det, mean = mean_parameters
         magnitude = abs(mean_log_det) + total(diagonal(mean) * diagonal(inverse(mean)))
         return resolved(log_det(mean) - mean_log_det, magnitude), mean
 
-    def _moments_of(self, x: Matrix, rows: Rows) -> Pair:
+    def _moments_of(self, x: Matrix, rows: Rows) -> Two:
         x = self._power(x)
         mean = rows.centre(x, 2)
         return rows.mean(compare(x, mean).deviance), mean
 
     @classmethod
-    def _from_moments(cls, moments: Pair) -> Self:
+    def _from_moments(cls, moments: Two) -> Self:
         spread, mean = moments
         size = mean.shape[-1]
 
@@ -171,7 +170,7 @@ class _WishartOrInverse(Family):
         root = cholesky(self.scale) if self._sign > 0 else matrices.whitener(self.scale).mT
         return log_det_unit + self._sign * log_det(self.scale), product(root, factor)
 
-    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Pair:
+    def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Two:
         log_det_w, root = self._sample_factor(key, shape)
         return log_det_w, product(root, root.mT)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from numpy.polynomial import Polynomial
 
-from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.basics import Floats
 
 
 class Sphere(NamedTuple):

@@ -8,22 +8,9 @@ import math
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
 
 from tractax.core.arrays import quotient
-
-Floats = Float[Array, "..."]
-
-
-def log(x: Floats | float) -> Floats:
-    """The logarithm, with a derivative of zero where it is -inf."""
-    zero = jnp.equal(x, 0)
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, x)))
-
-
-def times_log(x: Floats, logarithm: Floats) -> Floats:
-    """`x * logarithm` for an `x` that is zero wherever the logarithm is -inf."""
-    return x * jnp.where(logarithm == -jnp.inf, 0, logarithm)
+from tractax.expfam.numerics.basics import Floats, safe_log
 
 
 def artanh_tail(square: Floats, most: float = 1 / 9) -> Floats:
@@ -52,7 +39,7 @@ def deviance(
         log_ratio: `log(y / x)`, if it is known already, or `y` may have underflowed.
     """
     difference = y - x if difference is None else difference
-    log_ratio = log(y) - log(x) if log_ratio is None else log_ratio
+    log_ratio = safe_log(y) - safe_log(x) if log_ratio is None else log_ratio
     near = 3 * abs(difference) < x + y
     series = near_deviance(x, jnp.where(near, difference, 0), jnp.where(near, x + y, 1))
     direct = difference - x * jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
@@ -85,24 +72,3 @@ def cross(a: Floats, b: Floats, c: Floats, d: Floats) -> Floats:
     (a, a_low), (b, b_low), (c, c_low), (d, d_low) = map(halves, (a, b, c, d))
     middle = (a * b_low + a_low * b) - (c * d_low + c_low * d)
     return (a * b - c * d) + middle + (a_low * b_low - c_low * d_low)
-
-
-def with_value(value: Floats, smooth: Floats) -> Floats:
-    """`value`, with the derivatives of `smooth`, which must be finite."""
-    return lax.stop_gradient(value) + (smooth - lax.stop_gradient(smooth))
-
-
-def not_negative(divergence: Floats) -> Floats:
-    """Zero where rounding went below it, with the derivatives unchanged."""
-    return jnp.where(divergence < 0, divergence - lax.stop_gradient(divergence), divergence)
-
-
-def resolved(spread: Floats, magnitude: Floats) -> Floats:
-    """A positive `spread` that came from subtracting numbers of some `magnitude`.
-
-    Where rounding has left nothing of it, any spread below that rounding has the same mean
-    parameters, and one is chosen. Where it is negative beyond rounding, the result is NaN.
-    """
-    rounding = jnp.finfo(spread.dtype).eps * magnitude
-    lost = jnp.where(spread >= -8 * rounding, rounding / 4, jnp.nan)
-    return with_value(jnp.where(spread > 0, spread, lost), spread)

@@ -15,13 +15,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tractax.core.arrays import take
+from tractax.expfam.numerics.basics import Floats, Shape
 from tractax.expfam.numerics.bessel import sphere
-from tractax.expfam.numerics.deviance import Floats, deviance
+from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.quadrature import tail_integral
 from tractax.expfam.numerics.stirling import spread
 from tractax.expfam.numerics.vectors import goes_by_columns, largest
-
-Shape = tuple[int, ...]
 
 _ROUNDS = 100
 """Every proposal here is accepted at least 65% of the time, so these all fail once in 1e45."""
@@ -77,7 +76,7 @@ def _first_accepted(
 def reparameterised(
     slope: Callable[[Floats, Floats], Floats], x: Floats, parameter: Floats
 ) -> Floats:
-    """The draw `x`, which moves with a parameter by `slope(x, parameter)` and keeps its quantile."""
+    """The draw `x`, which moves by `slope(x, parameter)` to keep its quantile."""
     return x
 
 

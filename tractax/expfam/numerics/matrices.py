@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from tractax.expfam.numerics.deviance import Floats, deviance, with_value
+from tractax.expfam.numerics.basics import Floats, with_value
+from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.vectors import Vector, everywhere, summed, total
 
 Matrix = Float[Array, "*batch rows columns"]

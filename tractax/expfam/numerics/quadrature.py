@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.basics import Floats
 
 Function = Callable[[Floats], Floats]
 

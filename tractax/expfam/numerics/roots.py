@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.basics import Floats, select
 
 Points = Float[Array, "*batch P"]
 Flags = Bool[Array, "*batch"]
@@ -36,15 +36,6 @@ def iterate(
         return ~carry[1].all() & (carry[2] < most)
 
     return lax.while_loop(goes_on, advance, (start, done, 0))[:2]
-
-
-def select(flags: Flags, chosen: Any, otherwise: Any) -> Any:
-    """`jnp.where` on pytrees whose arrays have further axes after those of `flags`."""
-
-    def pick(x: Array, y: Array) -> Array:
-        return jnp.where(flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim)), x, y)
-
-    return jax.tree.map(pick, chosen, otherwise)
 
 
 def invert_decreasing(
@@ -80,7 +71,7 @@ def invert_decreasing(
 def fixed_point(step: Callable[[Any], Any], start: Any, batch: tuple[int, ...]) -> Any:
     """The limit of a contraction on pytrees of numbers near one; NaN if it is not reached."""
     start, unflattened = flattened(start, batch)
-    tolerance = 16 * jnp.finfo(start.dtype).eps
+    tolerance = 16 * float(jnp.finfo(start.dtype).eps)
 
     def change(point: Points) -> Points:
         return flattened(step(unflattened(point)), batch)[0] - point
@@ -134,6 +125,7 @@ def minimise(objective: Callable[[Points], Float[Array, "*batch"]], start: Point
         point, value = search.point, objective(search.point)
         slope, curved = jax.linearize(gradient, point)
         direction = -_solved(curved, slope)
+        direction = jnp.where(abs(direction) <= eps * abs(point), 0, direction)  # lost in rounding
         decrement = -(slope * direction).sum(axis=-1)
 
         def shorten(length: Array) -> tuple[Array, Flags]:
@@ -151,7 +143,7 @@ def minimise(objective: Callable[[Points], Float[Array, "*batch"]], start: Point
 
     def solve(_: Callable, start: Points) -> Points:
         unknown = jnp.full_like(start[..., 0], jnp.inf)
-        search, _ = iterate(step, _Search(start, unknown), unknown < 0, _NEWTON_STEPS)
+        search = iterate(step, _Search(start, unknown), unknown < 0, _NEWTON_STEPS)[0]
         return select(search.decrement < 1e-3, search.point, jnp.nan)
 
     return lax.custom_root(gradient, lax.stop_gradient(start), solve, _solved)

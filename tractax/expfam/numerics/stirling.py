@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from scipy.special import bernoulli
 
 from tractax.core.arrays import quotient
-from tractax.expfam.numerics.deviance import Floats, artanh_tail, deviance
+from tractax.expfam.numerics.basics import Floats
+from tractax.expfam.numerics.deviance import artanh_tail, deviance
 from tractax.expfam.numerics.quadrature import bregman, increment
 from tractax.expfam.numerics.roots import invert_decreasing
 

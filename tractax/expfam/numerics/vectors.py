@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from tractax.core.arrays import differentiated_as
-from tractax.expfam.numerics.deviance import Floats
+from tractax.expfam.numerics.basics import Floats
 
 Vector = Float[Array, "*batch D"]
 
@@ -76,7 +76,7 @@ def is_largest(vector: Vector) -> Bool[Array, "*batch D"]:
 
 
 def others(vector: Vector) -> Vector:
-    """For each entry, the sum of the rest, which subtracting the largest from the sum would lose."""
+    """For each entry, the sum of the rest. Subtracting the largest from the sum would lose it."""
     if vector.shape[-1] == 2:
         return vector[..., ::-1]
     top = is_largest(vector)

@@ -15,7 +15,8 @@ from jaxtyping import Array
 from tractax.core.errors import ModelError, QueryError
 from tractax.expfam.distribution import compiled
 from tractax.expfam.family import Family
-from tractax.expfam.numerics.roots import iterate, select
+from tractax.expfam.numerics.basics import select
+from tractax.expfam.numerics.roots import iterate
 
 _HALVINGS = 100
 
@@ -70,21 +71,27 @@ def _is_family(node: Any) -> bool:
     return isinstance(node, Family)
 
 
+def _at_origin(family: Family) -> Family:
+    """Natural gradients and steps are the same at every location, and most accurate at zero."""
+    return family._shifted(getattr(family, family._location)) if family._location else family
+
+
 @compiled
 def _natural_gradient(family: Family, gradient: Family) -> Family:
-    return family._natural_gradient(gradient)
+    return _at_origin(family)._natural_gradient(gradient)
 
 
 @compiled
 def _step(family: Family, update: Family) -> Family:
-    natural, direction = jax.jvp(type(family)._natural, (family,), (update,))
+    origin = _at_origin(family)
+    natural, direction = jax.jvp(type(family)._natural, (origin,), (update,))
 
     def change(length: Array) -> Family:
         def moved(eta: Array, step: Array) -> Array:
             return eta + length.reshape(length.shape + (1,) * (step.ndim - length.ndim)) * step
 
         after = family._at(jax.tree.map(moved, natural, direction))
-        return jax.tree.map(lambda new, old: jnp.where(new == old, 0, new - old), after, family)
+        return jax.tree.map(lambda new, old: jnp.where(new == old, 0, new - old), after, origin)
 
     def is_inside(length: Array) -> Array:
         return jax.tree.map(jnp.add, family, change(length))._is_valid()
