@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 import tractax as tx
+from benchmarks import workloads
 from benchmarks.harness import Figures, once, seconds, suite
 from tractax import expfam as ef
 
@@ -267,4 +268,54 @@ def family_interfaces(name: str, peers: bool) -> Figures:
         "first fit": 1e3 * first_fit,
         "fit": 1e3 * seconds(lambda: tx.fit(d, x), 0.3),
         "fit, ten million": _timed(tx.fit, d, jnp.concatenate([x] * 10))[0],
+    }
+
+
+@suite(lambda: ["Poisson", "MultivariateNormal 16", "regression 16"])
+def conjugate(name: str, peers: bool) -> Figures:
+    """ms for a million rows, and for ten million."""
+    size, rng = 16, np.random.default_rng(0)
+    x = jnp.asarray(rng.standard_normal((MILLION, size), np.float32))
+    if name == "Poisson":
+        prior, kind, data = ef.Gamma(1, 1), ef.Poisson, [jnp.round(x[:, 0] ** 2)]
+    elif name.startswith("MultivariateNormal"):
+        prior = ef.NormalInverseWishart(np.zeros(size), 1, size, np.eye(size))
+        kind, data = ef.MultivariateNormal, [x]
+    else:
+        weights = ef.MatrixNormalInverseWishart(np.zeros((1, size)), np.eye(size), 1, np.eye(1))
+        prior, kind, data = ef.LinearRegression(weights), None, [x, x.sum(axis=1) + x[::-1, 0]]
+
+    def update(prior: Any, *data: Any) -> Any:
+        return ef.posterior(prior, kind, *data) if kind else prior.update(*data)
+
+    def evidence(prior: Any, *data: Any) -> Any:
+        if kind:
+            return ef.log_marginal_likelihood(prior, kind, *data)
+        return prior.log_marginal_likelihood(*data)
+
+    first = once(lambda: update(prior, *data))[0]
+    return {
+        "first update": 1e3 * first,
+        "plain": 1e3 * seconds(lambda: update(prior, *data), 0.3),
+        "jit": _timed(update, prior, *data)[0],
+        "jit, ten million": _timed(update, prior, *(jnp.concatenate([d] * 10) for d in data))[0],
+        "marginal likelihood": _timed(evidence, prior, *data)[0],
+        "its grad": _timed(jax.grad(evidence), prior, *data)[0],
+    }
+
+
+@suite(lambda: workloads.networks("asia", "alarm", "pigs"))
+def information(name: str, peers: bool) -> Figures:
+    """ms of a plain call on a network, and seconds of the first."""
+    net = workloads.network(name)
+    other, rows = jax.tree.map(lambda x: 0.9 * x, net), workloads.random_rows(net, 1000)
+    jobs = {
+        "entropy of 1,000 rows": lambda: tx.entropy(net, rows),
+        "their marginals": lambda: tx.marginals(net, rows),
+        "kl": lambda: tx.kl(net, other),
+        "fisher_product": lambda: tx.fisher_product(net, other),
+    }
+    firsts = {job: once(call)[0] for job, call in jobs.items()}
+    return {
+        job: f"{1e3 * seconds(call, 0.3):.3g} ({firsts[job]:.1f})" for job, call in jobs.items()
     }

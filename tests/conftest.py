@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,6 +30,23 @@ def x64():
 def _release_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """For modules that compile hundreds of small programs, which this does in half the time."""
+    quick = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version_info__ < (0, 11):
+        quick["xla_cpu_use_fusion_emitters"] = False
+    usual = compiler.get_compile_options
+
+    def options(*arguments, env_options_overrides=None, **keywords):
+        overrides = {**quick, **(env_options_overrides or {})}
+        return usual(*arguments, env_options_overrides=overrides, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", options)
+        yield
 
 
 @pytest.fixture(params=["exponents", "plain floats"])

@@ -10,6 +10,8 @@ import tractax as tx
 from tractax import expfam as ef
 from tractax.expfam.conjugate.pairs import PAIRS
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 S, LOC, AXIS = np.array([[2.0, 0.6], [0.6, 1.0]]), np.array([0.5, -1.0]), np.array([0.6, 0.0, 0.8])
 BETA, GAMMA, DIRICHLET = ef.Beta(12, 7), ef.Gamma(12, 7), ef.Dirichlet([3, 5, 4])
@@ -157,6 +159,30 @@ def test_gaps_batches_and_known_parameters_by_row():
         ef.posterior(BETA, ef.Poisson, [1])
     with pytest.raises(tx.QueryError, match="needs 'total_count'"):
         ef.predictive(BETA, ef.Binomial)
+
+
+def test_known_parameters_that_do_not_fit_the_rows():
+    gappy = ef.posterior(BETA, ef.Binomial, [3, np.nan], total_count=[10, np.nan])
+    assert (gappy.alpha, gappy.beta) == (15, 14)
+    with pytest.raises(tx.EvidenceError, match="several times"):
+        ef.posterior(BETA, ef.Binomial, [[3], [7]], total_count=[10, 12])
+    with pytest.raises(tx.EvidenceError, match=r"value at \[1\]"):
+        ef.posterior(GAMMA, ef.Poisson, [3, 1], exposure=[2, 0])
+    assert np.isnan(
+        jax.jit(lambda s: ef.posterior(ef.Normal(0, 1), ef.Normal, 3, scale=s))(-1.0).loc
+    )
+
+
+def test_derivatives_at_a_weight_of_zero():
+    def loc(weights):
+        return ef.posterior(ef.NormalGamma(0, 1, 2, 3), ef.Normal, [2, 3], weights=weights).loc
+
+    def slope(weights):
+        model = ef.LinearRegression(ef.MultivariateNormal([0], [[1]]), 1)
+        return model.update([[1], [1]], [1, 5], weights=weights).belief.loc[0]
+
+    assert_allclose(jax.grad(loc)(np.zeros(2)), [2, 3])
+    assert_allclose(jax.grad(slope)(np.array([1.0, 0])), [0.25, 2.25], rtol=1e-5)
 
 
 def rows(count, targets):

@@ -173,6 +173,9 @@ def test_the_edge_of_the_support():
         tx.log_prob(ef.Gamma(a, 3), 0), stats.gamma.logpdf(0, a, scale=1 / 3)
     )
     np.testing.assert_allclose(tx.log_prob(ef.Beta(3, a), 1), stats.beta.logpdf(1, 3, a), rtol=1e-6)
+    assert jax.grad(tx.log_prob, 1)(ef.Beta(1, 3), 0.0) == approx(-2)
+    for d in (ef.Beta(0.1, 0.1), ef.Gamma(0.01, 1)):
+        assert np.isfinite(tx.log_prob(d, tx.sample(KEY, d, shape=1000))).all()
     mode = tx.most_probable(ef.Beta([0.5, 1, 3, 0.2], [2, 1, 2, 0.1]))
     np.testing.assert_allclose(mode.state, [0, 0.5, 2 / 3, 1], rtol=1e-6)
     assert tx.most_probable(ef.Wishart(2, np.eye(2))).log_weight == np.inf
@@ -245,6 +248,13 @@ def test_a_fit_far_from_zero():
     assert (gamma.concentration, gamma.rate) == approx((shape, 1 / scale), rel=1e-3)
 
 
+def test_labels_held_as_categories():
+    labels = pd.Series([2, 0, None, 2, 2], dtype="category")
+    assert tx.fit(ef.Categorical([0.2, 0.3, 0.5]), labels).model.probs.tolist() == approx(
+        [0.25, 0, 0.75]
+    )
+
+
 def test_a_fit_of_a_batch_keeps_a_member_without_weight():
     weights = np.array([[1, 0, 0], [1, 1, 0], [0, 3, 0]])
     fit = tx.fit(ef.Normal([0, 0, 7], 5), [[1], [3], [7]], weights=weights)
@@ -252,6 +262,7 @@ def test_a_fit_of_a_batch_keeps_a_member_without_weight():
 
 
 def test_a_fit_pools_rows_whose_counts_differ():
+    assert jax.grad(tx.log_prob)(ef.Binomial(10, 0.5), 3).total_count == 0
     assert tx.fit(ef.Binomial([10, 30], 0.5), [1, 9]).model.probs.tolist() == approx([0.25])
 
 
@@ -312,6 +323,16 @@ def test_a_family_from_statistics_and_a_log_partition_function():
         Natural.from_mean_parameters((np.array([0, 1, 0]), np.array([-2, -1, -2])))
     with pytest.raises(tx.QueryError, match="_sample"):
         tx.sample(KEY, d)
+
+    with pytest.raises(tx.ModelError, match="no spread that these floats can tell"):
+        tx.fit(d[0], 1e3 + np.arange(3.0))
+
+    class OneWay(Natural):
+        def _natural(self):
+            return self.first, -self.second
+
+    with pytest.raises(tx.ModelError, match="both _natural and _from_natural"):
+        OneWay(a, b)
 
     class Undeclared(Natural):
         least: float = 1.0

@@ -38,7 +38,9 @@ def expected_risk(abnormal_if_ill, abnormal_if_well):
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_derivatives_at_a_weight_of_zero(found, expected, mode):
     def with_derivatives(function):
-        return jax.vmap(lambda t: (function(t), mode(function)(t), mode(jax.grad(function))(t)))
+        return jax.jit(
+            jax.vmap(lambda t: (function(t), mode(function)(t), mode(jax.grad(function))(t)))
+        )
 
     points = jnp.array([0, 0.3, 1])
     assert_allclose(with_derivatives(found)(points), with_derivatives(expected)(points), rtol=2e-4)

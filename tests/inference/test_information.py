@@ -80,6 +80,8 @@ def test_mutual_information():
     ours = tx.mutual_information(graph.model(), ["v0", "v1"], "v3", given="v4")
     assert right > 1e-3
     assert_allclose(ours, right, rtol=1e-4)
+    with pytest.raises(tx.QueryError, match="as the evidence"):
+        tx.mutual_information(graph.model(), "v0", "v1", given={"v4": 0})
     assert 0 <= tx.mutual_information(tx.models.asia(), "asia", "smoke") < 1e-12
 
 

@@ -78,6 +78,8 @@ def numbers_of_series(data: Any) -> Float[np.ndarray, " rows"]:
     series = nw.from_native(data, series_only=True)
     if series.null_count() == len(series):
         return np.full(len(series), np.nan)
+    if series.implementation.is_pandas() and np.asarray(series.to_native()).dtype.kind in "iuf":
+        return np.asarray(series.to_native(), np.float64)  # numbers may be held as categories
     if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
         raise EvidenceError(f"column {series.name!r} holds {series.dtype}, not numbers")
     return np.asarray(series.cast(nw.Float64).to_numpy(), np.float64)

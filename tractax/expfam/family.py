@@ -9,6 +9,7 @@ its *moments*: the same information, centred. Fits, inversions and Fisher solves
 
 import abc
 import dataclasses
+import inspect
 from functools import reduce
 from typing import Any, ClassVar, Self
 
@@ -21,7 +22,7 @@ from tractax.core.arrays import first_of
 from tractax.core.errors import ModelError, listing
 from tractax.core.evidence import is_known
 from tractax.expfam.distribution import Distribution, Value, as_numbers, compiled, float_type
-from tractax.expfam.numerics.basics import Floats, Shape, with_value
+from tractax.expfam.numerics.basics import Floats, Shape, select, with_value
 from tractax.expfam.numerics.roots import Points, flattened, minimise
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_shape, read_values
@@ -41,6 +42,10 @@ class Family(Distribution):
     """A parameter that only shifts the family. Natural parameters lose digits as it grows."""
 
     def __check_init__(self) -> None:
+        if self._inherits("_natural") != self._inherits("_from_natural"):
+            raise ModelError(
+                f"{self._name} must define both _natural and _from_natural, or neither"
+            )
         for field in dataclasses.fields(self):
             if field.name not in self._declared():
                 raise ModelError(
@@ -70,20 +75,20 @@ class Family(Distribution):
     # What follows from those. A family overrides what has a stabler or a quicker form.
 
     def _mean_parameters(self) -> Statistics:
-        return jax.grad(lambda eta: self._at(eta)._log_partition().sum())(self._full_natural())
+        return jax.grad(lambda eta: self._at(eta)._full_log_partition().sum())(self._full_natural())
 
     def _log_prob(self, x: Value, /) -> Floats:
         exponent = self._dot(self._natural(), self._statistics(x))
-        return exponent - self._log_partition() + self._log_base_measure(x)
+        return exponent - self._full_log_partition() + self._log_base_measure(x)
 
     def _entropy(self) -> Floats:
-        if type(self)._log_base_measure is not Family._log_base_measure:
+        if not self._inherits("_log_base_measure"):
             raise self._lacks("an entropy, which its base measure enters", "_entropy")
-        return self._log_partition() - self._dot(self._natural(), self._mean_parameters())
+        return self._full_log_partition() - self._dot(self._natural(), self._mean_parameters())
 
     def _kl(self, other: Any, /) -> Floats:
         step = jax.tree.map(jnp.subtract, other._natural(), self._natural())
-        rise = other._log_partition() - self._log_partition()
+        rise = other._full_log_partition() - self._full_log_partition()
         return rise - self._dot(step, self._mean_parameters())
 
     def _sample_statistics(self, key: PRNGKeyArray, shape: Shape, /) -> Statistics:
@@ -110,7 +115,7 @@ class Family(Distribution):
 
         def objective(point: Points) -> Floats:
             member = cls._from_natural(unflattened(point), **known)
-            value = member._log_partition() - member._dot(unflattened(point), moments)
+            value = member._full_log_partition() - member._dot(unflattened(point), moments)
             return jnp.where(member._is_valid(), value, jnp.nan)
 
         return cls._from_natural(unflattened(minimise(objective, flat)), **known)
@@ -183,6 +188,26 @@ class Family(Distribution):
         return _sample_statistics(self, key, read_shape(shape) + self.batch_shape)
 
     # Helpers.
+
+    @classmethod
+    def _inherits(cls, method: str) -> bool:
+        return inspect.getattr_static(cls, method) is vars(Family)[method]
+
+    def _full_log_partition(self) -> Floats:
+        if (value := self._log_partition()).shape != self.batch_shape:
+            raise ModelError(
+                f"{self._name}._log_partition gives the shape {value.shape}, but the batch has "
+                f"{self.batch_shape}"
+            )
+        return value
+
+    def _unless_unresolved(self) -> Self:
+        """NaN where the general inversion was left with the rounding of its terms."""
+        if not self._inherits("_from_moments"):
+            return self
+        terms = self._dot(*jax.tree.map(abs, (self._natural(), self._mean_parameters())))
+        resolved = terms * jnp.finfo(terms.dtype).eps < 0.01
+        return self._mapped(lambda _, x: select(resolved, x, jnp.nan))
 
     def _known(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name, p in self._declared().items() if p.known}

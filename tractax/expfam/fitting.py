@@ -66,6 +66,12 @@ def weighed(
     if partly:
         inside, harmless = ~jnp.isinf(x).any(axis=-1), jnp.where(jnp.isinf(x), 0, x)
     shape = np.broadcast_shapes(inside.shape, distribution.batch_shape, batch)
+    own, members = ((1,) * (len(shape) - len(s)) + s for s in (gaps.all.shape, batch))
+    if any(size > max(n, m) for size, n, m in zip(shape, own, members, strict=True)):
+        raise EvidenceError(
+            f"known parameters of the shape {distribution.batch_shape} would count each of the "
+            f"values, of the shape {gaps.all.shape}, several times; give both the same axes"
+        )
     weights = jnp.where(gaps.all, 0, aligned(weights, shape, jax.tree.leaves(x)[0].dtype))
     outside = ~inside & (weights > 0)
     return Data(harmless, Rows(jnp.where(outside, jnp.nan, weights), batch), outside)
@@ -80,8 +86,8 @@ def refuse_outside(kind: type[Distribution], x: Value, outside: Bool[Array, "...
 
         found = jax.tree.map(at, kind.support, x) if is_known(x) else "it"
         raise EvidenceError(
-            f"the value at {index}, {str(found)[:200]}, is outside the support of {kind.__name__}; "
-            "a gap is NaN"
+            f"the value at {index}, {str(found)[:200]}, is outside the support of {kind.__name__} "
+            "with its known parameters; a gap is NaN"
         )
 
 
@@ -101,12 +107,12 @@ def fit(family: F, data: Any, weights: Any, fixed: str | Iterable[str]) -> Fit[F
         for row in first_of(np.asarray(family.log_base_measure(x)) == np.inf):
             raise EvidenceError(
                 f"the value at {row} is on the edge of the support of {family._name}, where the "
-                "likelihood has no maximum. If it is a draw that underflowed, use sample_statistics"
+                "likelihood has no maximum"
             )
         raise ModelError(
             f"the likelihood of {family._name}{f' at {index}' if index else ''} has no maximum, as "
-            "the values are too few or have no spread. Hold a parameter with fixed=, or use a "
-            "prior with tx.expfam.posterior"
+            "the values are too few, or have no spread that these floats can tell. Hold a "
+            "parameter with fixed=, or use a prior with tx.expfam.posterior"
         )
     return result
 
@@ -129,7 +135,7 @@ def _fit(
         moments = family._moments_of(supported(family, x)[1], filled)
         held = start._moments_holding(moments, fixed)
         best = family._from_moments(moments if held is None else held, **known)
-        best = best._broadcast_to(batch, known=False)
+        best = best._unless_unresolved()._broadcast_to(batch, known=False)
         return _held(start, best, fixed, log_likelihood) if held is None else best
 
     def some() -> Family:

@@ -66,7 +66,9 @@ _added = compiled(jnp.add)
 @compiled
 def _log_partition(distribution: Distribution) -> Floats:
     is_family = isinstance(distribution, Family)
-    return _if_valid(distribution._log_partition() if is_family else jnp.zeros(()), distribution)
+    return _if_valid(
+        distribution._full_log_partition() if is_family else jnp.zeros(()), distribution
+    )
 
 
 def sample(key: PRNGKeyArray, distribution: Distribution, data: Any, shape: Shape) -> Value:
@@ -140,7 +142,7 @@ def _kl(p: Family, q: Family) -> Floats:
 
 def fisher(family: Any, method: str, vector: Statistics) -> Statistics:
     if not isinstance(family, Family):
-        raise QueryError(f"a {type(family).__name__} is not an exponential family")
+        raise QueryError(f"this needs a member of a family, not a {type(family).__name__}")
     dtype, parts = jax.tree.leaves(family)[0].dtype, vector if isinstance(vector, tuple) else None
     read_part = partial(read_numbers, label="the vector", dtype=dtype)
     return _fisher(family, method, tuple(map(read_part, parts)) if parts else read_part(vector))

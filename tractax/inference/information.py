@@ -1,5 +1,6 @@
 """The verbs of information theory, on families, graphs and circuits alike. All are in nats."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,8 @@ def mutual_information(
 
     It costs `joint` of them all. For a `MultivariateNormal`, variables are positions of entries.
     """
+    if any(isinstance(names, Mapping) for names in (first, second, given)):
+        raise QueryError("these are sets of variables; pass states that are known as the evidence")
     if isinstance(model, MultivariateNormal):
         if evidence is not None:
             raise QueryError("what a normal's entries tell does not depend on values; use given=")

@@ -13,7 +13,7 @@ from tractax.expfam.conjugate.model import Model
 from tractax.expfam.distribution import Distribution, compiled
 from tractax.expfam.families.normal import DiagonalNormal, Normal
 from tractax.expfam.family import Family
-from tractax.expfam.fitting import refuse_outside, weighed
+from tractax.expfam.fitting import refuse_outside
 from tractax.expfam.image import Image
 from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.vectors import total
@@ -33,9 +33,10 @@ def posterior(
         likelihood: The class of the values' family, such as `tx.expfam.Poisson`.
         data: Values, whose axes before the prior's batch axes are rows. NaN is a gap.
         weights: How many times each row counts, as for `tx.fit`.
-        known: The likelihood's other parameters, which may differ by row.
+        known: The likelihood's other parameters, which may differ by row. They broadcast with the
+            data, by their last axes.
     """
-    model = Model.of(prior, likelihood, known)
+    model = Model.of(prior, likelihood, known, gaps=True)
     x, weights = model.read(data, weights)
     updated, outside = _posterior(model, x, weights)
     refuse_outside(Normal if likelihood is DiagonalNormal else likelihood, x, outside)
@@ -54,7 +55,7 @@ def log_marginal_likelihood(
 
     The arguments are those of `posterior`.
     """
-    model = Model.of(prior, likelihood, known)
+    model = Model.of(prior, likelihood, known, gaps=True)
     evidence = _log_evidence(model, *model.read(data, weights))
     if is_known(evidence) and np.isnan(evidence).any():
         posterior(prior, likelihood, data, weights=weights, **known)  # which names the cause
@@ -73,7 +74,11 @@ def predictive(prior: Family, likelihood: type[Family], **known: Any) -> Distrib
 def map_estimate(prior: Family, likelihood: type[Family], **known: Any) -> Family:
     """The member of the likelihood's family at the mode of the prior. Pass a posterior."""
     member = _at_mode(Model.of(prior, likelihood, known))
-    member._check_values()
+    for index in member._invalid():
+        raise ModelError(
+            f"the prior's mode{f' at {index}' if index else ''} is on the edge of its support, "
+            f"where there is no {likelihood.__name__}"
+        )
     return DiagonalNormal._of(member) if likelihood is DiagonalNormal else member
 
 
@@ -90,14 +95,15 @@ def _at_mode(model: Model) -> Family:
 
 @compiled
 def _posterior(model: Model, x: Array, weights: Floats | None) -> tuple[Any, Bool[Array, "..."]]:
-    data = weighed(model.typical(), x, weights, model.source().batch_shape)
+    model, data = model.weighed(x, weights)
     return model.as_prior(model.updated(data.x, data.rows)), data.outside
 
 
 @compiled
 def _log_evidence(model: Model, x: Array, weights: Floats | None) -> Floats:
-    data = weighed(model.typical(), x, weights, model.source().batch_shape)
-    impossible = data.outside & ~gaps_in(model.typical(), x).some
+    sound = model.typical()._is_valid() & ~gaps_in(model.typical(), x).some
+    model, data = model.weighed(x, weights)
+    impossible = data.outside & sound
     rows = Rows(jnp.where(impossible, 0, data.rows.weights), data.rows.shape)
     value = jnp.where(rows.anywhere(impossible), -jnp.inf, model.log_evidence(data.x, rows))
     return total(value) if model.likelihood is DiagonalNormal else value

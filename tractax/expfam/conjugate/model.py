@@ -8,9 +8,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tractax.core.errors import ModelError, QueryError, listing
+from tractax.core.evidence import is_known
 from tractax.expfam import constraints
 from tractax.expfam.conjugate.pairs import PAIRS, Pair, Seen
 from tractax.expfam.distribution import Value, compiled, require
@@ -21,7 +24,7 @@ from tractax.expfam.families.normal_wishart import MatrixNormalInverseWishart
 from tractax.expfam.families.poisson import Poisson
 from tractax.expfam.families.wishart import InverseWishart
 from tractax.expfam.family import Family
-from tractax.expfam.fitting import read_weights
+from tractax.expfam.fitting import Data, read_weights, weighed
 from tractax.expfam.image import Image
 from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.rows import Rows
@@ -34,7 +37,10 @@ class Model(eqx.Module):
     likelihood: type[Family] = eqx.field(static=True)
 
     @staticmethod
-    def of(prior: Family, likelihood: type[Family], known: dict[str, Any]) -> "Model":
+    def of(
+        prior: Family, likelihood: type[Family], known: dict[str, Any], gaps: bool = False
+    ) -> "Model":
+        """`gaps` lets a known parameter be NaN, as it is in a row that is missing."""
         if not isinstance(likelihood, type) or likelihood not in PAIRS:
             names = listing((kind.__name__ for kind in PAIRS), most=len(PAIRS))
             raise QueryError(f"the likelihood must be one of the classes {names}")
@@ -53,6 +59,8 @@ class Model(eqx.Module):
         known = {name: read_numbers(value, name, dtype) for name, value in known.items()}
         for name, value in known.items():
             constraint = declared[name].constraint if name in declared else constraints.nonnegative
+            if gaps and not constraint.rank and is_known(value):
+                value = np.where(np.isnan(value), 1, value)
             if value.ndim >= constraint.rank:
                 require(constraint, value, f"{likelihood.__name__}: {name}")
         model = Model(prior, known, likelihood)
@@ -69,6 +77,17 @@ class Model(eqx.Module):
         x = read_values(member, data)
         refuse_partial(member, x)
         return x, read_weights(weights, x.dtype)
+
+    def weighed(self, x: Array, weights: Floats | None) -> tuple["Model", Data]:
+        """The model with its gaps filled, and data in which a row that needs one is outside."""
+        member = self.typical()
+        data, fits = weighed(member, x, weights, self.source().batch_shape), member._is_valid()
+        if "exposure" in self.known:
+            fits &= (self.known["exposure"] > 0) | (data.x == 0)
+        outside = data.outside | (~fits & (data.rows.weights > 0))
+        rows = data.rows._replace(weights=jnp.where(outside, jnp.nan, data.rows.weights))
+        known = jax.tree.map(lambda v: jnp.where(v == v, v, jnp.nanmax(v, initial=1)), self.known)
+        return Model(self.prior, known, self.likelihood), Data(data.x, rows, outside)
 
     def source(self) -> Any:
         return self.prior._source() if isinstance(self.prior, Image) else self.prior

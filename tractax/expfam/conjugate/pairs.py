@@ -125,12 +125,18 @@ def _update_mean_vector(prior: MultivariateNormal, seen: Seen) -> MultivariateNo
 def _update_both(prior: MatrixNormalInverseWishart, seen: Seen) -> MatrixNormalInverseWishart:
     rows, own, loc = seen.rows, prior.precision[..., 0, 0], prior.loc[..., 0]
     x = seen.x if seen.member.event_shape else seen.x[..., None]
-    mean, count = rows.centre(x, 1), own + rows.weight
-    shift = mean - loc
-    between = scaled(own * rows.weight / count, outer(shift, shift))
-    from_data, from_prior = (rows.weight / count)[..., None], (own / count)[..., None]
-    loc = jnp.where(from_data < 0.5, loc + from_data * shift, mean - from_prior * shift)
-    scale = prior.scale + rows.scatter(x - mean) + between
+    count = own + rows.weight
+
+    def pull(centre: Vector) -> Vector:
+        return own[..., None] * (loc - centre) + rows.sum(x - centre, 1)
+
+    # Sums are taken about the posterior's own mean, where they do not cancel.
+    centre = loc
+    for _ in range(2):
+        centre = jax.lax.stop_gradient(centre + pull(centre) / count[..., None])
+    step, shift = pull(centre) / count[..., None], loc - centre
+    squares = rows.scatter(x - centre) + scaled(own, outer(shift, shift))
+    loc, scale = centre + step, prior.scale + (squares - scaled(count, outer(step, step)))
     return type(prior)(loc[..., None], count[..., None, None], prior.df + rows.weight, scale)
 
 

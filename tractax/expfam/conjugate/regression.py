@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
@@ -28,6 +29,7 @@ from tractax.expfam.numerics import matrices
 from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.matrices import Matrix
 from tractax.expfam.numerics.stirling import LOG_2PI, log_rising
+from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_numbers
 
 
@@ -115,21 +117,27 @@ class _Update(NamedTuple):
 @compiled
 def _updated(model: LinearRegression, x: Array, y: Array, weights: Floats | None) -> _Update:
     targets, old = len(model._loc), model._root
-    weights = jnp.where(jnp.isnan(y).all(axis=-1), 0, aligned(weights, x.shape[:-1], x.dtype))
-    weights = weights.reshape(-1, 1)
-    roots = jnp.sqrt(jnp.where(weights == 0, 1, weights))
-    x, y = (roots * jnp.where(weights == 0, 0, v.reshape(-1, v.shape[-1])) for v in (x, y))
+    counted = ~jnp.isnan(y).all(axis=-1)
+    weights = jnp.where(counted, aligned(weights, x.shape[:-1], x.dtype), 0)
+    x, y = (jnp.where(counted[..., None], v, 0).reshape(-1, v.shape[-1]) for v in (x, y))
+    # The prior is further rows, whose targets are what its mean predicts.
+    size, count, weights = len(old), weights.sum(), weights.ravel()
+    inputs, rows = jnp.concatenate([old, x]), Rows(jnp.append(jnp.ones_like(old[0]), weights), ())
+    # The factorisation only chooses coordinates. So the weights enter linearly, even at zero.
+    rough = jnp.linalg.qr(stop_gradient(jnp.sqrt(rows.weights)[:, None] * inputs), mode="r")
+    whitened = solve_triangular(rough, inputs.T, trans=1).T
 
-    def residuals(loc: Matrix) -> Matrix:
-        return jnp.concatenate([old @ (model._loc - loc).T, y - x @ loc.T])
+    def solved(loc: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """From a guess: the mean, the root of the precision, and the residuals' scatter."""
+        residuals = jnp.concatenate([old @ (model._loc - loc).T, y - x @ loc.T])
+        sums = rows.scatter(jnp.concatenate([whitened, residuals], axis=1))
+        lower = matrices.cholesky(sums[:size, :size])
+        explained, root = solve_triangular(lower, sums[:size, size:], lower=True), lower.T @ rough
+        left = matrices.symmetric(sums[size:, size:] - explained.T @ explained)
+        return loc + solve_triangular(root, explained).T, root, left
 
-    basis, root = jnp.linalg.qr(jnp.concatenate([old, x]))
-    loc = model._loc
-    for _ in range(2):  # the second pass corrects the rounding of the first
-        loc += solve_triangular(root, basis.T @ residuals(loc)).T
-    left = residuals(loc)
-    left -= basis @ (basis.T @ left)  # what the rounding of `loc` left in
-    scatter, count = left.T @ left, weights.sum()
+    # The second pass corrects the rounding of the first.
+    loc, root, scatter = solved(stop_gradient(solved(model._loc)[0]))
     log_evidence = targets * jnp.log(abs(jnp.diagonal(old) / jnp.diagonal(root))).sum()
 
     if model._df is None:

@@ -200,7 +200,7 @@ class Binomial(_Trials):
         self.logits = read_logits("Binomial", probs, logits, constraints.unit_interval)
 
     def _mean_trials(self) -> Floats:
-        return self.total_count
+        return stop_gradient(self.total_count)
 
     def _log_base_measure(self, x: Floats) -> Floats:
         return gammaln(self.total_count + 1) - gammaln(x + 1) - gammaln(self.total_count - x + 1)
@@ -210,8 +210,8 @@ class Binomial(_Trials):
 
     def _entropy(self) -> Floats:
         both = jax.tree.map(lambda *pair: jnp.stack(pair), self._sides(), self._sides()[::-1])
-        surprises = binomial_surprise(self.total_count, both).sum(axis=0)
-        return surprises - log_factorial_excess(self.total_count)
+        surprises = binomial_surprise(self._mean_trials(), both).sum(axis=0)
+        return surprises - log_factorial_excess(self._mean_trials())
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
         return draw_binomial(key, self.total_count, self.logits, shape)

@@ -151,33 +151,33 @@ class Multinomial(Die):
         self.logits = read_logits("Multinomial", probs, logits, constraints.simplex)
 
     def _trials(self) -> Floats:
-        return self.total_count
+        return lax.stop_gradient(self.total_count)
 
     def _allows(self, x: Vector) -> Array:
-        exact = self.total_count * jnp.finfo(x.dtype).eps <= 2  # beyond, whole numbers are rounded
-        slack = jnp.where(exact, 0, 4 * jnp.finfo(x.dtype).eps * self.total_count)
-        return abs(total(x) - self.total_count) <= slack
+        exact = self._trials() * jnp.finfo(x.dtype).eps <= 2  # beyond, whole numbers are rounded
+        slack = jnp.where(exact, 0, 4 * jnp.finfo(x.dtype).eps * self._trials())
+        return abs(total(x) - self._trials()) <= slack
 
     def _statistics(self, x: Vector) -> Vector:
         return x
 
     def _log_base_measure(self, x: Vector) -> Floats:
-        return gammaln(self.total_count + 1) - total(gammaln(x + 1))
+        return gammaln(self._trials() + 1) - total(gammaln(x + 1))
 
     def _log_prob(self, x: Vector) -> Floats:
         # Independent Poisson counts, given their sum.
         def term(k: Floats, trials: Floats, logit: Floats, *softmax: Floats) -> Floats:
             return log_share(k, jnp.maximum(trials, k), Softmax(*softmax).chance(logit))
 
-        shares = summed(term, x, self.total_count[..., None], self.logits, *Softmax.of(self.logits))
-        return shares + log_factorial_excess(self.total_count)
+        shares = summed(term, x, self._trials()[..., None], self.logits, *Softmax.of(self.logits))
+        return shares + log_factorial_excess(self._trials())
 
     def _entropy(self) -> Floats:
         own, rest = self._faces(), others(self._faces().value)
         surprises = binomial_surprise(
-            self.total_count[..., None], (own, Chance(rest, safe_log(rest)))
+            self._trials()[..., None], (own, Chance(rest, safe_log(rest)))
         )
-        return total(surprises) - log_factorial_excess(self.total_count)
+        return total(surprises) - log_factorial_excess(self._trials())
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         """Each count in turn is binomial, given those before."""
@@ -191,13 +191,13 @@ class Multinomial(Die):
             count = draw_binomial(outcome[0], left, outcome[1], shape)
             return left - count, count
 
-        trials = jnp.broadcast_to(lax.stop_gradient(self.total_count), shape)
+        trials = jnp.broadcast_to(self._trials(), shape)
         left, counts = lax.scan(draw, trials, (jax.random.split(key, len(logits)), logits))
         return jnp.moveaxis(jnp.concatenate([counts, left[None]]), 0, -1)
 
     def _mode(self) -> Vector:
         """From below the mean, each remaining trial goes where it raises the probability most."""
-        probs, trials = lax.stop_gradient((self._faces().value, self.total_count))
+        probs, trials = lax.stop_gradient((self._faces().value, self._trials()))
         size, margin = probs.shape[-1], 1 - 4 * jnp.finfo(probs.dtype).eps
         start = jnp.floor(trials[..., None] * probs * margin)
 

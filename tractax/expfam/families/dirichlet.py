@@ -114,7 +114,7 @@ class Dirichlet(Family):
         return terms - stirling.shape_divergence(a_sum, b_sum)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:
-        return faces(self._log_gammas(key, shape)).value
+        return draws.above_zero(faces(self._log_gammas(key, shape)).value)
 
     def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Vector:
         return faces(self._log_gammas(key, shape)).log
@@ -191,6 +191,10 @@ class Beta(Image):
 
     def _backward(self, x: Floats) -> Vector:
         return jnp.stack([x, 1 - x], axis=-1)
+
+    def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
+        x = super()._sample(key, shape)
+        return jnp.where(x == 1, 1 - jnp.finfo(x.dtype).epsneg, x)
 
     def _statistics(self, x: Floats) -> Vector:
         return jnp.stack([jnp.log(x), jnp.log1p(-x)], axis=-1)

@@ -70,7 +70,7 @@ class Gamma(Family):
         a, rate, inner = self.concentration, self.rate, jnp.where(x > 0, x, 1)
         log_ratio = jnp.log(inner) + jnp.log(rate / a)
         kernel = -deviance(a, rate * inner, log_ratio=log_ratio) - jnp.log(inner)
-        at_zero = jnp.where(a == 1, jnp.log(rate), jnp.where(a < 1, jnp.inf, -jnp.inf))
+        at_zero = jnp.where(a == 1, jnp.log(rate) - rate * x, jnp.where(a < 1, jnp.inf, -jnp.inf))
         return jnp.where(x > 0, kernel - stirling.log_gamma_excess(a), at_zero)
 
     def _entropy(self) -> Floats:
@@ -85,7 +85,7 @@ class Gamma(Family):
         return c * deviance(1.0, ratio, growth, jnp.log(ratio)) + stirling.shape_divergence(a, c)
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Floats:
-        return self._sample_statistics(key, shape)[1]
+        return draws.above_zero(self._sample_statistics(key, shape)[1])
 
     def _sample_statistics(self, key: PRNGKeyArray, shape: Shape) -> Two:
         x, log_x = draws.gamma(key, self.concentration, shape)

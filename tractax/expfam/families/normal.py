@@ -1,9 +1,9 @@
 """Normal variables, their exponentials, and vectors of independent ones."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
-from jax.lax import stop_gradient
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tractax.expfam import constraints
@@ -22,6 +22,9 @@ from tractax.expfam.queries import log_marginal
 from tractax.expfam.rows import Rows
 
 Two = tuple[Floats, Floats]
+
+_SHORT_LOG_2 = 0.693145751953125  # with few enough bits that its multiples are exact
+_REST_OF_LOG_2 = math.log(2) - _SHORT_LOG_2
 
 
 class Normal(Family):
@@ -115,9 +118,10 @@ class LogNormal(Image):
 
     def _log_prob(self, x: Floats) -> Floats:
         # The rounding of a large logarithm may be more than a small scale can bear.
-        rough = stop_gradient(jnp.clip(jnp.log(x), -80, 80))
-        rest = jnp.log(x * jnp.exp(-rough))
-        return Normal(self.loc - rough, self.scale)._log_prob(rest) - (rough + rest)
+        mantissa, exponent = jnp.frexp(x)
+        exponent = exponent.astype(x.dtype)
+        exact, rest = exponent * _SHORT_LOG_2, exponent * _REST_OF_LOG_2 + jnp.log(mantissa)
+        return Normal(self.loc - exact, self.scale)._log_prob(rest) - (exact + rest)
 
     def _entropy(self) -> Floats:
         return self._source()._entropy() + self.loc

@@ -39,6 +39,11 @@ def normal(key: PRNGKeyArray, shape: Shape, like: Floats) -> Floats:
     return jax.random.normal(key, shape, like.dtype)
 
 
+def above_zero(draw: Floats) -> Floats:
+    """A positive draw that underflows is rounded up, as the density at zero may be infinite."""
+    return jnp.maximum(draw, jnp.finfo(draw.dtype).tiny)
+
+
 def _first_accepted(
     key: PRNGKeyArray, propose: Callable[..., tuple[Floats, Floats]], given: tuple, start: Floats
 ) -> Floats:

@@ -88,7 +88,10 @@ def fixed_point(step: Callable[[Any], Any], start: Any, batch: tuple[int, ...]) 
         return select(done, point, jnp.nan)
 
     def tangent_solve(linear: Callable[[Points], Points], y: Points) -> Points:
-        return jax.scipy.sparse.linalg.gmres(linear, y, tol=1e2 * tolerance, maxiter=10)[0]
+        def gmres(product: Callable[[Points], Points], y: Points) -> Points:
+            return jax.scipy.sparse.linalg.gmres(product, y, tol=10 * tolerance, maxiter=10)[0]
+
+        return lax.custom_linear_solve(linear, y, gmres, transpose_solve=gmres)
 
     return unflattened(lax.custom_root(change, lax.stop_gradient(start), solve, tangent_solve))
 

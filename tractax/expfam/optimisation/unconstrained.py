@@ -36,7 +36,7 @@ def unconstrain(model: Any) -> Any:
     Positive numbers become logarithms, and positive definite matrices Cholesky factors. Networks
     and other leaves are unconstrained already, and stay as they are.
 
-    Counts of trials, and probabilities or rates of exactly zero, become static and so stay put.
+    Known parameters, and probabilities or rates of exactly zero, become static and so stay put.
     That takes concrete values, so call this outside `jit`.
     """
     return _map(Family, _unconstrained, model)
@@ -56,10 +56,10 @@ def _map(kind: type, function: Any, tree: Any) -> Any:
 
 
 def _unconstrained(family: Family) -> Unconstrained:
-    sets, pinned = family._constraints(), []
+    sets, known, pinned = family._constraints(), family._known(), []
 
     def raw(name: str, value: Array) -> Array:
-        inverse = sets[name].unconstrain
+        inverse = None if name in known else sets[name].unconstrain
         free = inverse(value) if inverse else value
         if is_known(free) and (held := ~np.isfinite(free) | (inverse is None)).any():
             pinned.append(_Pinned(name, np.where(held, np.asarray(free), np.nan)))
@@ -70,12 +70,13 @@ def _unconstrained(family: Family) -> Unconstrained:
 
 
 def _constrained(unconstrained: Unconstrained) -> Family:
-    sets = unconstrained._raw._constraints()
+    sets, known = unconstrained._raw._constraints(), unconstrained._raw._known()
     pinned = {entry.name: entry.values for entry in unconstrained._pinned}
 
     def value(name: str, free: Array) -> Array:
         if name in pinned:
             free = jnp.where(np.isnan(pinned[name]), free, pinned[name])
-        return sets[name].constrain(free) if sets[name].unconstrain else jax.lax.stop_gradient(free)
+        is_free = sets[name].unconstrain and name not in known
+        return sets[name].constrain(free) if is_free else jax.lax.stop_gradient(free)
 
     return unconstrained._raw._mapped(value)
