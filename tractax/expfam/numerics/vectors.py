@@ -27,16 +27,23 @@ def goes_by_columns(shape: tuple[int, ...]) -> bool:
     return is_tall and jax.default_backend() == "cpu"
 
 
+def _is_unrolled(vector: Vector) -> bool:
+    # The shortest always are, since `vmap` hides the length of its batch.
+    return isinstance(vector, jax.Array) and (
+        0 < vector.shape[-1] <= 4 or goes_by_columns(vector.shape)
+    )
+
+
 def total(vector: Vector) -> Floats:
     """The sum over the last axis, of entries that are cheap to compute."""
-    if isinstance(vector, jax.Array) and goes_by_columns(vector.shape):
+    if _is_unrolled(vector):
         return reduce(jnp.add, jnp.unstack(vector, axis=-1))
     return vector.sum(axis=-1)
 
 
 def largest(vector: Vector) -> Floats:
     """The greatest entry; of flags, whether any is true."""
-    if isinstance(vector, jax.Array) and goes_by_columns(vector.shape):
+    if _is_unrolled(vector):
         return reduce(jnp.maximum, jnp.unstack(vector, axis=-1))
     return vector.max(axis=-1)
 
