@@ -220,7 +220,8 @@ def families(name: str, peers: bool) -> Figures:
         best, peer = min(times, default=(None, ""))
         figures |= {
             verb: ours,
-            f"{verb}, peer": best and f"{best:.3g} {peer}",
+            f"{verb}, peer": best
+            and f"{best:,.{0 if best >= 100 else 1 if best >= 10 else 2}f} {peer}",
             f"{verb} x": best and best / ours,
         }
     return figures

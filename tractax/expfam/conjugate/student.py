@@ -15,16 +15,12 @@ from tractax.expfam.numerics import draws, matrices
 from tractax.expfam.numerics.basics import Floats, Shape, over_excess
 from tractax.expfam.numerics.matrices import Matrix, apply
 from tractax.expfam.numerics.stirling import log_rising
-from tractax.expfam.numerics.vectors import Vector, total
+from tractax.expfam.numerics.vectors import Vector
 
 
 def _log_kernel(df: Floats, size: Floats | int, squares: Floats) -> Floats:
     log_gammas = log_rising(df / 2, jnp.zeros_like(df) + size / 2)
     return log_gammas - size / 2 * jnp.log(math.pi * df) - (df + size) / 2 * jnp.log1p(squares / df)
-
-
-def _squares(scale: Matrix, centred: Vector) -> Floats:
-    return total(apply(matrices.whitener(scale), centred) ** 2)
 
 
 def _stretch(key: PRNGKeyArray, df: Floats, shape: Shape) -> Floats:
@@ -65,13 +61,13 @@ class MultivariateStudentT(Marginalisable):
     support: ClassVar[Any] = constraints.real.over("D")
 
     def _log_prob(self, x: Vector) -> Floats:
-        squares = _squares(self.scale, x - self.loc)
+        squares = matrices.mahalanobis(self.scale, x - self.loc)
         return _log_kernel(self.df, x.shape[-1], squares) - matrices.log_det(self.scale) / 2
 
     def _log_marginal(self, x: Vector) -> Floats:
         def log_density(member: Self, centred: Vector, seen: Array) -> Floats:
             scale = padded(member.scale, seen)
-            kernel = _log_kernel(member.df, seen.sum(), _squares(scale, centred))
+            kernel = _log_kernel(member.df, seen.sum(), matrices.mahalanobis(scale, centred))
             return kernel - matrices.log_det(scale) / 2
 
         return marginal_densities(log_density, self, x)
@@ -79,7 +75,7 @@ class MultivariateStudentT(Marginalisable):
     def _given(self, x: Vector) -> Self:
         """The conditional of a normal, widened by how far out the rest lies."""
         seen, normal = x == x, MultivariateNormal(self.loc, self.scale)._given(x)
-        squares = _squares(padded(self.scale, seen), jnp.where(seen, x - self.loc, 0))
+        squares = matrices.mahalanobis(padded(self.scale, seen), jnp.where(seen, x - self.loc, 0))
         df = self.df + seen.sum(axis=-1)
         return type(self)(
             df, normal.loc, matrices.scaled((self.df + squares) / df, normal.covariance)

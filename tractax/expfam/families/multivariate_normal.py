@@ -27,7 +27,7 @@ from tractax.expfam.numerics.matrices import (
 )
 from tractax.expfam.numerics.roots import fixed_point
 from tractax.expfam.numerics.stirling import LOG_2PI
-from tractax.expfam.numerics.vectors import Vector, total
+from tractax.expfam.numerics.vectors import Vector
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import read_numbers
 
@@ -120,7 +120,7 @@ class MultivariateNormal(Family, Marginalisable):
         return x, outer(x, x)
 
     def _log_partition(self) -> Floats:
-        squares = total(apply(matrices.whitener(self.covariance), self.loc) ** 2)
+        squares = matrices.mahalanobis(self.covariance, self.loc)
         return squares / 2 + self._log_volume()
 
     def _log_volume(self) -> Floats:
@@ -160,14 +160,14 @@ class MultivariateNormal(Family, Marginalisable):
         return cls(moments[0], symmetric(moments[1]))
 
     def _log_prob(self, x: Vector) -> Floats:
-        squares = total(apply(matrices.whitener(self.covariance), x - self.loc) ** 2)
+        squares = matrices.mahalanobis(self.covariance, x - self.loc)
         return -squares / 2 - self._log_volume()
 
     def _entropy(self) -> Floats:
         return self._log_volume() + self.loc.shape[-1] / 2
 
     def _kl(self, other: Self) -> Floats:
-        squares = total(apply(matrices.whitener(other.covariance), self.loc - other.loc) ** 2)
+        squares = matrices.mahalanobis(other.covariance, self.loc - other.loc)
         return (squares + matrices.compare(self.covariance, other.covariance).deviance) / 2
 
     def _sample(self, key: PRNGKeyArray, shape: Shape) -> Vector:

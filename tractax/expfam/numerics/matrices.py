@@ -4,15 +4,16 @@ Small ones are unrolled: LAPACK and matrix products pay more for each than its a
 """
 
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from tractax.expfam.numerics.basics import Floats, with_value
 from tractax.expfam.numerics.deviance import deviance
-from tractax.expfam.numerics.vectors import Vector, everywhere, summed, total
+from tractax.expfam.numerics.vectors import Vector, summed, total
 
 Matrix = Float[Array, "*batch rows columns"]
 
@@ -61,16 +62,19 @@ def squared_norm(matrix: Matrix) -> Floats:
 
 def cholesky(matrix: Matrix) -> Matrix:
     """The lower factor of the symmetric part, with NaN if that is not positive definite."""
-    size = matrix.shape[-1]
-    if size > _SHORT:
+    if matrix.shape[-1] > _SHORT:
         return jnp.linalg.cholesky(matrix)
-    lower: dict[tuple[int, int], Array] = {}
-    for i in range(size):
+    return _assembled(_small_cholesky(matrix), matrix.shape[-1])
+
+
+def _small_cholesky(matrix: Matrix) -> dict[tuple[int, int], Floats]:
+    lower: dict[tuple[int, int], Floats] = {}
+    for i in range(matrix.shape[-1]):
         for j in range(i + 1):
             rest = (matrix[..., i, j] + matrix[..., j, i]) / 2
             rest -= sum(lower[i, k] * lower[j, k] for k in range(j))
             lower[i, j] = jnp.sqrt(rest) if i == j else rest / lower[j, j]
-    return _assembled(lower, size)
+    return lower
 
 
 def inverse_lower(lower: Matrix) -> Matrix:
@@ -110,14 +114,34 @@ def solve(matrix: Matrix, right: Matrix) -> Matrix:
 
 
 def log_det(matrix: Matrix) -> Floats:
-    return 2 * summed(jnp.log, diagonal(cholesky(matrix)))
+    if (size := matrix.shape[-1]) > _SHORT:
+        return 2 * summed(jnp.log, diagonal(cholesky(matrix)))
+    lower = _small_cholesky(matrix)
+    return 2 * reduce(jnp.add, [jnp.log(lower[i, i]) for i in range(size)])
+
+
+def mahalanobis(matrix: Matrix, vector: Vector) -> Floats:
+    """`vectorᵀ matrix⁻¹ vector`."""
+    if (size := matrix.shape[-1]) > _SHORT:
+        return total(apply(whitener(matrix), vector) ** 2)
+    lower, solved = _small_cholesky(matrix), []
+    for i in range(size):
+        rest = vector[..., i] - sum(lower[i, k] * solved[k] for k in range(i))
+        solved.append(rest / lower[i, i])
+    return reduce(jnp.add, [entry**2 for entry in solved])
 
 
 def is_positive_definite(matrix: Matrix) -> Array:
     """And symmetric, to a thousandth of each entry's scale."""
-    scales = jnp.sqrt(diagonal(matrix))
-    is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * outer(scales, scales)
-    return everywhere(is_symmetric, 2) & jnp.isfinite(log_det(matrix))
+
+    def agree(i: Any, j: Any) -> Array:
+        scale = jnp.sqrt(matrix[..., i, i]) * jnp.sqrt(matrix[..., j, j])
+        return abs(matrix[..., i, j] - matrix[..., j, i]) <= 1e-3 * scale
+
+    pairs, is_regular = np.tril_indices(matrix.shape[-1], -1), jnp.isfinite(log_det(matrix))
+    if matrix.shape[-1] > _SHORT:
+        return is_regular & agree(*pairs).all(axis=-1)
+    return reduce(jnp.logical_and, map(agree, *(axis.tolist() for axis in pairs)), is_regular)
 
 
 def resolved(spread: Matrix, magnitude: Vector) -> Matrix:
