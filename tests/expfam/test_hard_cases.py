@@ -79,6 +79,19 @@ def test_directions(size, kappa):
     np.testing.assert_allclose(back.concentration, kappa, rtol=1e-3)
 
 
+def test_a_spread_that_several_roundings_made_negative():
+    mean = np.array(
+        [
+            [53640.69, 1697.9128, 21061.584],
+            [1697.9128, 1639.8951, 1504.4998],
+            [21061.584, 1504.4998, 8801.039],
+        ]
+    )
+    given = 22.647385, mean, np.array([-9.012026e6, -2.4399667e5, -3.5167352e6]), 1.515159e9
+    found = ef.NormalInverseWishart.from_mean_parameters(given).mean_parameters
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3), found, given)
+
+
 def test_the_uniform_direction_has_a_fisher_matrix():
     d = ef.VonMisesFisher([0, 0, 1], 0)
     np.testing.assert_allclose(tx.fisher_product(d, [3, 6, 9]), [1, 2, 3], rtol=1e-5)

@@ -147,8 +147,11 @@ def is_positive_definite(matrix: Matrix) -> Array:
 def resolved(spread: Matrix, magnitude: Vector) -> Matrix:
     """As for scalars, given the magnitudes that were subtracted on the diagonal."""
     rounding = 2 * spread.shape[-1] * jnp.finfo(spread.dtype).eps * magnitude
-    lost = ~jnp.isfinite(log_det(lax.stop_gradient(spread)))
-    return with_value(spread + scaled(lost, identity(spread) * rounding[..., None]), spread)
+    value = lax.stop_gradient(spread)
+    for multiple in (1, 8):  # the second is for spreads that were rounded several times
+        lost = ~jnp.isfinite(log_det(value))
+        value += scaled(multiple * lost, identity(spread) * rounding[..., None])
+    return with_value(value, spread)
 
 
 def unless_singular(matrix: Matrix) -> Matrix:
