@@ -164,6 +164,8 @@ def test_gaps_batches_and_known_parameters_by_row():
 def test_known_parameters_that_do_not_fit_the_rows():
     gappy = ef.posterior(BETA, ef.Binomial, [3, np.nan], total_count=[10, np.nan])
     assert (gappy.alpha, gappy.beta) == (15, 14)
+    with pytest.raises(tx.ModelError, match="last batch axis"):
+        ef.posterior(ef.Normal(0, 1), ef.DiagonalNormal, [[1, 2]], scale=[1, 2])
     with pytest.raises(tx.EvidenceError, match="several times"):
         ef.posterior(BETA, ef.Binomial, [[3], [7]], total_count=[10, 12])
     with pytest.raises(tx.EvidenceError, match=r"value at \[1\]"):

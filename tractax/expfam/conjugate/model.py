@@ -63,10 +63,9 @@ class Model(eqx.Module):
                 value = np.where(np.isnan(value), 1, value)
             if value.ndim >= constraint.rank:
                 require(constraint, value, f"{likelihood.__name__}: {name}")
-        model = Model(prior, known, likelihood)
-        if likelihood is DiagonalNormal and not typical_member(model).batch_shape:
+        if likelihood is DiagonalNormal and not (prior.batch_shape or type(prior) is likelihood):
             raise ModelError("a prior for DiagonalNormal needs a last batch axis, for the entries")
-        return model
+        return Model(prior, known, likelihood)
 
     @property
     def pair(self) -> Pair:
