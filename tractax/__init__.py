@@ -1,6 +1,6 @@
 """Probabilistic circuits, graphical models and exponential families in JAX."""
 
-from tractax import expfam, graphs, models, semirings
+from tractax import blocks, expfam, graphs, inference, learning, models, semirings
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile, cost
 from tractax.circuits.compiler.cost import Cost
@@ -60,6 +60,7 @@ __all__ = [
     "TractaxError",
     "UnknownVariable",
     "Variable",
+    "blocks",
     "compile",
     "constrain",
     "cost",
@@ -71,8 +72,10 @@ __all__ = [
     "fisher_solve",
     "fit",
     "graphs",
+    "inference",
     "joint",
     "kl",
+    "learning",
     "load",
     "log_partition",
     "log_prob",

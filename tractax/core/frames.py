@@ -74,6 +74,11 @@ def numbers_of_frame(data: Any) -> Float[np.ndarray, "rows columns"]:
     return np.stack(columns, axis=1)
 
 
+def columns_of_frame(data: Any) -> dict[str, Any]:
+    """Each column by its name, in its own library's type."""
+    return {str(column.name): column.to_native() for column in _eager(data).iter_columns()}
+
+
 def numbers_of_series(data: Any) -> Float[np.ndarray, " rows"]:
     series = nw.from_native(data, series_only=True)
     if series.null_count() == len(series):

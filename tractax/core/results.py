@@ -137,13 +137,17 @@ class Fit(eqx.Module, Generic[Model]):
 
     Attributes:
         model: The fitted model.
-        history: The mean log likelihood of a row after each step. A family takes one step.
-        converged: For each member of the batch, whether the maximum was found.
+        history: The method's objective at each step. A family takes one step, and gives the mean
+            log likelihood of a row.
+        converged: Whether the stopping rule was met; for a family, for each member of its batch.
+            For `BlockGibbs`, whether the log joint has stopped drifting.
+        draws: For `BlockGibbs`, each global block's values over the second half of the chain.
     """
 
     model: Model
     history: Float[Array, "steps *batch"]
     converged: Bool[Array, "*batch"]
+    draws: dict[str, Any] | None = None
 
 
 @partial(jax.jit, static_argnums=2)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 VECTOR_ROWS = 32
 """The fewest rows for which XLA's CPU backend turns a loop over rows into vector instructions."""
@@ -30,7 +31,7 @@ def map_tiles(
     """
     if (rows := len(arguments[0])) == 1:
         return list(function(*arguments))
-    width = _tile_width(max(1, rows), most)
+    width = tile_width(max(1, rows), most)
     padded = max(rows, width)
 
     def pad(array: Array) -> Array:
@@ -39,41 +40,61 @@ def map_tiles(
 
     sources = [pad(array) if len(array) == rows else None for array in arguments]
 
-    def tile_at(start: Array | int) -> Sequence[Array]:
+    def tile_at(start: Array | int, fresh: Array) -> tuple[list[Array], list[Array]]:
         pairs = zip(arguments, sources, strict=True)
-        return function(
-            *(
-                x if whole is None else lax.dynamic_slice_in_dim(whole, start, width)
-                for x, whole in pairs
-            )
+        tile = (
+            x if whole is None else lax.dynamic_slice_in_dim(whole, start, width)
+            for x, whole in pairs
         )
-
-    # Traced once, for its shapes and for the loop.
-    tile_at = jax.jit(tile_at, inline=True)
-
-    def step(tile: Array | int, carried: list) -> list:
-        # The last tile overlaps the one before, since padding would copy every argument.
-        start = jnp.minimum(tile * width, padded - width).astype(np.int32)
-        position = start + jnp.arange(width)
-        fresh = (position >= tile * width) & (position < rows)
-        return [
-            _compensated_add(
-                old, jnp.where(fresh.reshape(-1, *(1,) * (new.ndim - 1)), new, 0).sum(0)
-            )
+        results = list(zip(function(*tile), summed, strict=True))
+        counts = fresh & (start + jnp.arange(width) < rows)
+        return [x for x, adds in results if not adds], [
+            jnp.where(counts.reshape(-1, *(1,) * (x.ndim - 1)), x, 0).sum(0)
+            for x, adds in results
             if adds
-            else lax.dynamic_update_slice_in_dim(old, new, start, 0)
-            for old, new, adds in zip(carried, tile_at(start), summed, strict=True)
         ]
 
-    start = [
-        (jnp.zeros(tile.shape[1:], tile.dtype),) * 2
-        if adds
-        else jnp.zeros((padded, *tile.shape[1:]), tile.dtype)
-        for tile, adds in zip(tile_at.eval_shape(jnp.zeros((), np.int32)), summed, strict=True)
-    ]
+    kept, sums = map(iter, fold_tiles(tile_at, padded, width))
+    return [next(sums)[None] if adds else next(kept)[:rows] for adds in summed]
+
+
+def fold_tiles(
+    function: Callable[[Array | int, Bool[Array, " width"]], tuple[Any, Any]], rows: int, width: int
+) -> tuple[Any, Any]:
+    """Join the first result of `function` over tiles, row by row, and add up the second.
+
+    It takes the first row of a tile, and which of the tile's rows are new: the last tile overlaps
+    the one before, since padding would copy every argument.
+    """
+    if rows == width:
+        return function(0, jnp.ones(width, bool))
+    function = jax.jit(function, inline=True)  # traced once, for its shapes and for the loop
+
+    def step(tile: Array, carried: tuple) -> tuple:
+        # The last goes first, so that each row keeps the result of the tile in which it is new.
+        first = (tiles - 1 - tile) * width
+        start = jnp.minimum(first, rows - width).astype(np.int32)
+        (kept, totals, excesses), (own, terms) = (
+            carried,
+            function(start, start + jnp.arange(width) >= first),
+        )
+        kept = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), kept, own
+        )
+        # Kahan's summation: a million rows add up as accurately as a tile of them.
+        terms = jax.tree.map(jnp.subtract, terms, excesses)
+        sums = jax.tree.map(jnp.add, totals, terms)
+        return (
+            kept,
+            sums,
+            jax.tree.map(lambda new, old, term: (new - old) - term, sums, totals, terms),
+        )
+
     tiles = -(-rows // width)
-    results = step(0, start) if tiles == 1 else lax.fori_loop(0, tiles, step, start)
-    return [x[0][None] if adds else x[:rows] for x, adds in zip(results, summed, strict=True)]
+    own, terms = function.eval_shape(jnp.zeros((), np.int32), jnp.ones(width, bool))
+    kept = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), own)
+    zeros = jax.tree.map(jnp.zeros_like, terms)
+    return lax.fori_loop(0, tiles, step, (kept, zeros, zeros))[:2]
 
 
 def map_shards(
@@ -108,17 +129,9 @@ def map_shards(
         )(*arguments)
 
 
-def _tile_width(rows: int, most: int) -> int:
+def tile_width(rows: int, most: int) -> int:
     """Tiles of even size, in whole vectors unless the rows are too few to pay for the padding."""
     if min(rows, most) <= VECTOR_ROWS // 6 or most < VECTOR_ROWS:
         return min(rows, most)
     even = -(-rows // -(-rows // most))
     return -(-even // VECTOR_ROWS) * VECTOR_ROWS
-
-
-def _compensated_add(running: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
-    """Kahan's summation: a million rows add up as accurately as a tile of them."""
-    total, excess = running
-    term = term - excess
-    new_total = total + term
-    return new_total, (new_total - total) - term

@@ -140,6 +140,10 @@ class Family(Distribution):
         _, pull_back = jax.vjp(self._near, self._full_mean_parameters())
         return jax.jvp(self._at, (self._full_natural(),), pull_back(gradient))[1]
 
+    def _translated(self, statistics: Statistics, /) -> Statistics:
+        """With a `_location`, the statistics of `x` from those of `x - loc`: an affine map."""
+        return statistics
+
     def _widened(self) -> "Family":
         """The same distribution in a larger family, if there is one, for comparing the two."""
         return self
@@ -249,7 +253,7 @@ class Family(Distribution):
 
     def _dot(self, natural: Statistics, statistics: Statistics) -> Floats:
         def one(eta: Array, t: Array, rank: int) -> Array:
-            terms = jnp.where(t == 0, jnp.nan_to_num(eta), eta) * t  # a zero has the logarithm -inf
+            terms = jnp.where((t == 0) & jnp.isinf(eta), 0, eta) * t  # a zero has the log -inf
             return terms.sum(axis=tuple(range(-rank, 0)))
 
         terms = jax.tree.leaves(jax.tree.map(one, natural, statistics, self._ranks()))

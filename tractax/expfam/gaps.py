@@ -48,16 +48,16 @@ def read_with_gaps(distribution: Distribution, data: Any) -> tuple[Value, bool]:
 def by_gaps(distribution: Any, x: Value, some: Callable[[], Any], none: Callable[[], Any]) -> Any:
     """`some()` if any value is partly NaN, and otherwise the cheaper `none()`."""
     gaps = gaps_in(distribution, lax.stop_gradient(x))
-    return lax.cond(_anywhere(gaps.some & ~gaps.all), jax.checkpoint(some), none)  # pyright: ignore
+    return lax.cond(in_any_member(gaps.some & ~gaps.all), jax.checkpoint(some), none)  # pyright: ignore
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+def in_any_member(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
     """Over the axes of `vmap` too, so that a branch on it stays a branch."""
     return flags.any()
 
 
-_anywhere.def_vmap(lambda _, __, flags: (_anywhere(flags), False))
+in_any_member.def_vmap(lambda _, __, flags: (in_any_member(flags), False))
 
 
 def padded(covariance: Matrix, kept: Bool[Array, "*batch D"]) -> Matrix:

@@ -115,3 +115,7 @@ def as_pair(statistics: Statistics, family: str) -> Floats:
     if isinstance(statistics, tuple) or statistics.shape[-1:] != (2,):
         raise ModelError(f"{family} has one statistic, an array whose last axis has two entries")
     return statistics
+
+
+def source_of(family: Any) -> Any:
+    return family._source() if isinstance(family, Image) else family

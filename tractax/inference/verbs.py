@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tractax import blocks
 from tractax.circuits import queries
 from tractax.circuits.circuit import Circuit
 from tractax.core.errors import ImpossibleEvidence, QueryError, TooLarge
@@ -31,6 +32,8 @@ from tractax.graphs.network import BayesNet
 from tractax.inference import ancestral
 from tractax.inference.grouping import answered
 from tractax.inference.lowering import Model, circuit_for, graph_of
+from tractax.inference.variational import queries as fitted
+from tractax.inference.variational.queries import LocalMarginals
 
 MAX_JOINT_STATES = 2**20
 
@@ -47,11 +50,16 @@ def log_partition(model: Model | Distribution, evidence: Any = None) -> Float[Ar
     return answered(queries.log_partition, model, evidence, asked=())
 
 
-def log_prob(model: Model | Distribution, evidence: Any = None) -> Float[Array, "*batch"]:
+def log_prob(
+    model: Model | Distribution | blocks.Model, evidence: Any = None
+) -> Float[Array, "*batch"]:
     """The log probability of each row, with what it does not observe summed out.
 
     Costs one unit; a factor graph also needs its partition function without evidence, once.
+    For a fitted mixture it is the posterior predictive.
     """
+    if isinstance(model, blocks.Model):
+        return fitted.log_prob(model, evidence)
     if isinstance(model, Distribution):
         return families.log_prob(model, evidence)
     evidence = observed(model, evidence)
@@ -67,13 +75,21 @@ def log_prob(model: Model | Distribution, evidence: Any = None) -> Float[Array, 
     return answered(share, model, evidence, asked=())
 
 
-def marginals(model: Model, evidence: Any = None) -> Marginals:
+@overload
+def marginals(model: Model, evidence: Any = None) -> Marginals: ...
+@overload
+def marginals(model: blocks.Model, evidence: Any) -> LocalMarginals: ...
+def marginals(model: Model | blocks.Model, evidence: Any = None) -> Marginals | LocalMarginals:
     """The distribution of every variable given each row. Costs three units for all of them.
+
+    For a model made of blocks, these are the mean-field posteriors of its local blocks.
 
     Raises:
         ImpossibleEvidence: For one concrete row of probability zero. In a batch or under `jit`,
             that row's marginals are NaN instead.
     """
+    if isinstance(model, blocks.Model):
+        return fitted.marginals(model, evidence)
     evidence = observed(model, evidence)
     asked = model.query if isinstance(model, Circuit) else None
     result = answered(queries.marginals, model, evidence, asked)
@@ -129,7 +145,7 @@ def most_probable(
 
 def sample(
     key: PRNGKeyArray,
-    model: Model | Distribution,
+    model: Model | Distribution | blocks.Model,
     evidence: Any = None,
     *,
     shape: int | Sequence[int] = (),
@@ -140,7 +156,8 @@ def sample(
     evidence is sampled parents first, with no circuit, however wide it is.
 
     A family's draws are `[*shape, *batch, *event]`, and fill the gaps of any values that are given.
-    Those of a continuous one are differentiable in its parameters.
+    Those of a continuous one are differentiable in its parameters. A model made of blocks gives
+    rows of data, each from its own draw of the parameters.
     """
     if (
         not isinstance(key, jax.Array | np.ndarray)
@@ -149,6 +166,8 @@ def sample(
     ):
         raise QueryError("the call is tx.sample(key, model, shape=n)")
     shape = read_shape(shape)
+    if isinstance(model, blocks.Model):
+        return fitted.sample(key, model, evidence, shape)
     if isinstance(model, Distribution):
         return families.sample(key, model, evidence, shape)
     evidence = observed(model, evidence)
@@ -175,6 +194,8 @@ def observed(model: Model, evidence: Any) -> Evidence:
             f"this needs named variables, which a {type(model).__name__} does not have; "
             "its marginals are its mean, variance and mean_parameters"
         )
+    if isinstance(model, blocks.Model):
+        raise QueryError("a model made of blocks takes tx.log_prob, tx.marginals and tx.sample")
     if not isinstance(model, Model):
         raise QueryError(
             f"the model must be a BayesNet, FactorGraph, Circuit or family, "
@@ -183,7 +204,7 @@ def observed(model: Model, evidence: Any) -> Evidence:
     return observe(model.domain, evidence)
 
 
-def _is_shape(model: Model | Distribution, evidence: Any) -> bool:
+def _is_shape(model: object, evidence: Any) -> bool:
     """Other libraries take the shape third. As values, it would leave nothing to draw."""
     is_tuple = isinstance(model, Distribution) and isinstance(evidence, tuple)
     return is_tuple and all(isinstance(size, int) for size in evidence)

@@ -3,14 +3,18 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import jax
 from jaxtyping import PRNGKeyArray
 
+from tractax import blocks
 from tractax.core.errors import QueryError
 from tractax.core.results import Fit
 from tractax.expfam import fitting
 from tractax.expfam.family import Family
+from tractax.inference.variational.methods import Method
+from tractax.learning import driver
 
-Model = TypeVar("Model", bound=Family)
+Model = TypeVar("Model", bound=Family | blocks.Model)
 
 
 def fit(
@@ -18,35 +22,56 @@ def fit(
     data: Any,
     *,
     key: PRNGKeyArray | None = None,
-    method: None = None,
+    method: Method | None = None,
     valid: Any = None,
     fixed: str | Iterable[str] = (),
     weights: Any = None,
+    batch_size: int | None = None,
+    passes: int | None = None,
+    tolerance: float | None = None,
+    progress: bool = True,
 ) -> Fit[Model]:
-    """The parameters that maximise the sum of `weights * tx.log_prob(model, data)`.
+    """A family's most likely parameters, or the posterior of a model made of blocks.
 
-    It takes a few passes over the data, and is differentiable in the data and the weights.
+    A family takes a few passes over the data, and its fit is differentiable in the data and the
+    weights. Any other model takes steps of `method` on the host until a stopping rule holds.
 
     Args:
-        model: A family. It gives the shapes and the known parameters, and a member of its batch
+        model: A ready-made model or a `tx.blocks.Model`; a fitted one goes on from its posterior.
+            Or a family, which gives the shapes and the known parameters. A member of its batch
             whose rows have no weight is returned as it is.
-        data: An array, a column or a table. It broadcasts as for `tx.log_prob`, and the axes that
-            the model's batch lacks are rows. NaN is a gap.
-        key: For fits that draw random numbers. That of a family does not.
-        method: A family has one, so this must be `None`.
-        valid: Rows on which to stop early. A family has no steps to stop.
-        fixed: Names of parameters that keep their values. The others are then found by Newton's
-            method, with a pass over the data for each of their entries at each step.
-        weights: How many times each row counts. Their axes match the first axes of the log
-            probabilities: `[N]`, or `[N, K]` for a batch of `K`.
+        data: An array, a column or a table, in which NaN is a gap. For a family it broadcasts as
+            for `tx.log_prob`, and the axes that the batch lacks are rows. Other models also take a
+            dict of columns, a sparse matrix, or a stream of batches: an iterator, which is read
+            once, or a list, another iterable or a function that gives an iterator for each pass.
+        key: For the start and the order of the rows. The default is `jax.random.key(0)`.
+        method: By default `CoordinateAscent`, or `BirthMerge` for a process. A family takes none.
+        valid: Held-out rows. The fit stops when they have got no likelier five times running, and
+            returns the model under which they were likeliest. A family has no steps to stop.
+        fixed: Names of global blocks, or of a family's parameters, that keep their values. A
+            family's others are found by Newton's method, with a pass for each entry at each step.
+        weights: How many times each row counts. For a family their axes match the first axes of
+            the log probabilities: `[N]`, or `[N, K]` for a batch of `K`.
+        batch_size: The most rows in a step of `SVI` (512) or `Memoised`.
+        passes: The most passes over the data: 100 in batches, and otherwise 1,000 steps.
+        tolerance: The fit has converged when two passes running gain less than this many nats for
+            each number or word of the data: 1e-6, or 1e-4 for `SVI`. Zero turns the rule off.
+        progress: Whether to show a bar once the steps have taken two seconds.
 
     Raises:
         EvidenceError: For a value outside the support.
-        ModelError: If there is no maximum. Under `jit`, both make `converged` false instead.
+        ModelError: If there is no maximum. Under `jit`, both make a family's `converged` false.
     """
+    if isinstance(model, blocks.Model):
+        options = driver.Options(valid, fixed, weights, batch_size, passes, tolerance, progress)
+        return driver.fit(model, data, jax.random.key(0) if key is None else key, method, options)
     if not isinstance(model, Family):
         given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-        raise QueryError(f"tx.fit takes a member of a family, such as Normal(0, 1), not {given}")
-    if method is not None:
-        raise QueryError("a family is fitted by matching its moments, and takes no method=")
-    return fitting.fit(model, data, weights, fixed)
+        raise QueryError(
+            "tx.fit takes a member of a family, such as Normal(0, 1), or a model such as "
+            f"tx.models.GaussianMixture(3), not {given}"
+        )
+    loops = {"method": method, "batch_size": batch_size, "passes": passes, "tolerance": tolerance}
+    for name in (name for name, value in loops.items() if value is not None):
+        raise QueryError(f"a family is fitted by matching its moments, and takes no {name}=")
+    return fitting.fit(model, data, weights, fixed)  # pyright: ignore[reportReturnType]

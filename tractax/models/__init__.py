@@ -1,5 +1,21 @@
 """Ready-made models."""
 
+from tractax.models.communities import MMSB
+from tractax.models.factors import PPCA, FactorAnalysis
+from tractax.models.mixtures import GaussianMixture, Mixture
 from tractax.models.networks import asia
+from tractax.models.processes import DirichletProcess, PitmanYor
+from tractax.models.topics import HDP, LDA
 
-__all__ = ["asia"]
+__all__ = [
+    "HDP",
+    "LDA",
+    "MMSB",
+    "PPCA",
+    "DirichletProcess",
+    "FactorAnalysis",
+    "GaussianMixture",
+    "Mixture",
+    "PitmanYor",
+    "asia",
+]

@@ -65,7 +65,7 @@ def log_marginal_likelihood(
 def predictive(prior: Family, likelihood: type[Family], **known: Any) -> Distribution:
     """The distribution of one more value, for `tx.log_prob` and `tx.sample`. Pass a posterior."""
     model = Model.of(prior, likelihood, known)
-    prediction = _predictive(model) if model.pair.predictive else Compound(model)
+    prediction = _predictive(model) or Compound(model)
     if likelihood is not DiagonalNormal:
         return prediction
     return DiagonalNormal._of(prediction) if type(prediction) is Normal else Independent(prediction)
@@ -82,9 +82,7 @@ def map_estimate(prior: Family, likelihood: type[Family], **known: Any) -> Famil
     return DiagonalNormal._of(member) if likelihood is DiagonalNormal else member
 
 
-@compiled
-def _predictive(model: Model) -> Distribution:
-    return model.pair.predictive(model.source(), **model.known)  # pyright: ignore
+_predictive = compiled(Model.predictive)
 
 
 @compiled

@@ -15,14 +15,13 @@ from jaxtyping import Array
 from tractax.core.errors import ModelError, QueryError, listing
 from tractax.core.evidence import is_known
 from tractax.expfam import constraints
-from tractax.expfam.conjugate.pairs import PAIRS, Pair, Seen
-from tractax.expfam.distribution import Value, compiled, require
-from tractax.expfam.families.directional import VonMisesFisher
+from tractax.expfam.conjugate.pairs import PAIRS, Pair
+from tractax.expfam.conjugate.peaks import peak
+from tractax.expfam.conjugate.updates import Seen
+from tractax.expfam.distribution import Distribution, Value, compiled, require
 from tractax.expfam.families.dirichlet import Dirichlet
 from tractax.expfam.families.normal import DiagonalNormal, LogNormal
-from tractax.expfam.families.normal_wishart import MatrixNormalInverseWishart
 from tractax.expfam.families.poisson import Poisson
-from tractax.expfam.families.wishart import InverseWishart
 from tractax.expfam.family import Family
 from tractax.expfam.fitting import Data, read_weights, weighed
 from tractax.expfam.image import Image
@@ -97,12 +96,16 @@ class Model(eqx.Module):
     def member(self, theta: Value) -> Family:
         return self.pair.likelihood(theta, **self.known)
 
+    def predictive(self) -> Distribution | None:
+        """Where it has a name."""
+        return self.pair.predictive and self.pair.predictive(self.source(), **self.known)
+
     def typical(self) -> Family:
-        return self.member(_centre(self.source()))
+        return self.member(peak(self.source()).value)
 
     def updated(self, x: Value, rows: Rows) -> Any:
         seen = Seen(x, rows, self.typical(), self.known.get("exposure", 1.0))
-        return self.pair.update(self.source(), seen)
+        return self.pair.posterior(self.source(), seen)
 
     def log_evidence(self, x: Value, rows: Rows) -> Floats:
         model = self
@@ -112,17 +115,11 @@ class Model(eqx.Module):
             model, x = Model(self.prior._shifted(offset), self.known, self.likelihood), x - offset
         prior, updated = model.source(), model.updated(x, rows)
         if isinstance(prior, Dirichlet):  # whose many terms must cancel one by one
-            theta, log_ratio = _centre(updated), prior._log_ratio_at_mean(updated)
+            theta, log_ratio = peak(updated).value, prior._log_ratio_at_mean(updated)
         else:
-            theta = jax.lax.stop_gradient(_centre(updated))
+            theta = jax.lax.stop_gradient(peak(updated).value)
             log_ratio = prior._log_prob(theta) - updated._log_prob(theta)
         return rows.sum(self.member(theta)._log_prob(x)) + log_ratio
-
-
-def _centre(prior: Family) -> Value:
-    """The mode or the mean, whichever is always inside the support."""
-    has_mode = isinstance(prior, InverseWishart | MatrixNormalInverseWishart | VonMisesFisher)
-    return prior._mode() if has_mode else prior._mean()
 
 
 typical_member = compiled(Model.typical)

@@ -138,6 +138,10 @@ class MultivariateNormal(Family, Marginalisable):
     def _mean_parameters(self) -> Two:
         return self.loc, symmetric(self.covariance) + outer(self.loc, self.loc)
 
+    def _translated(self, statistics: Two) -> Two:
+        first, second = statistics
+        return first + self.loc, second + symmetric(outer(self.loc, 2 * first + self.loc))
+
     def _moments(self) -> Two:
         return self.loc, self.covariance
 

@@ -51,6 +51,10 @@ class Normal(Family):
     def _mean_parameters(self) -> Two:
         return self.loc, self.loc**2 + self.scale**2
 
+    def _translated(self, statistics: Two) -> Two:
+        first, second = statistics
+        return first + self.loc, second + self.loc * (2 * first + self.loc)
+
     def _moments(self) -> Two:
         return self.loc, self.scale**2
 

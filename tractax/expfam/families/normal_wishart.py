@@ -90,6 +90,12 @@ class MatrixNormalInverseWishart(Family):
         *rest, square = _with_weights(self._noise()._mean_parameters(), self.loc)
         return rest[0], rest[1], rest[2], square + self._moments()[2]
 
+    def _translated(self, statistics: Four) -> Four:
+        log_det_precision, precision, pulled, square = statistics
+        moved = pulled + product(precision, self.loc)
+        square += symmetric(product(self.loc.mT, pulled + moved))
+        return log_det_precision, precision, moved, square
+
     def _moments(self) -> tuple:
         return self._noise()._moments(), self.loc, self.loc.shape[-2] * inverse(self.precision)
 

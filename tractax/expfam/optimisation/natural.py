@@ -96,15 +96,23 @@ def _step(family: Family, update: Family) -> Family:
     def is_inside(length: Array) -> Array:
         return jax.tree.map(jnp.add, family, change(length))._is_valid()
 
-    def shorten(length: Array) -> tuple[Array, Array]:
-        return length / 2, is_inside(length)
-
-    whole = jnp.ones(family.batch_shape, jax.tree.leaves(family)[0].dtype)
-    fits = is_inside(whole)
-    length, found = iterate(shorten, whole / 2, fits, _HALVINGS)
-    # Where no step is short enough, the update is not finite, and Optax should see that.
-    return select(
-        found,
-        change(jnp.where(fits, 1, jax.lax.stop_gradient(length))),
-        family._mapped(lambda *_: jnp.nan),
+    length, found = length_inside(
+        is_inside, jnp.ones(family.batch_shape, jax.tree.leaves(family)[0].dtype)
     )
+    # Where no step is short enough, the update is not finite, and Optax should see that.
+    return select(found, change(length), family._mapped(lambda *_: jnp.nan))
+
+
+def length_inside(is_inside: Callable[[Array], Array], whole: Array) -> tuple[Array, Array]:
+    """For each member, `whole` if a step so long stays in the domain, and whether any does.
+
+    Otherwise it is between a quarter and half of the way out.
+    """
+
+    def shorten(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        length, fits = state[0], is_inside(state[0])
+        return (length / 2, fits & (length == whole)), fits
+
+    unknown = jnp.zeros(whole.shape, bool)
+    (length, fits), found = iterate(shorten, (whole, unknown), unknown, _HALVINGS)
+    return jnp.where(fits, whole, jax.lax.stop_gradient(length)), found

@@ -1,0 +1,1 @@
+"""Expressions in blocks, and their expectations."""

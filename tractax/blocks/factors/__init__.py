@@ -1,0 +1,1 @@
+"""The terms of a model's log joint density."""

@@ -1,0 +1,56 @@
+"""Asking a traced function what depends on what."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.core import eval_jaxpr
+from jax.extend.core import Jaxpr, Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+_FREE = ("broadcast_in_dim", "iota")
+"""Steps that cost nothing where they are used, and memory anywhere else."""
+
+
+def is_constant(function: Callable[[Any], Any], argument: Any) -> bool:
+    """Whether the result is computed without reading the argument."""
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return not any(used[len(used) - len(jax.tree.leaves(argument)) :])
+
+
+def hoisted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
+    """The same function, with all that does not depend on its arguments computed now.
+
+    XLA leaves such work inside a loop, so this goes round a loop's body.
+    """
+    flat, tree = jax.tree.flatten(like)
+    traced, shapes = jax.make_jaxpr(lambda *x: function(*tree.unflatten(x)), return_shape=True)(
+        *flat
+    )
+    jaxpr = traced.jaxpr
+    arguments = jaxpr.invars[len(jaxpr.invars) - len(flat) :]
+    inside, before, after = set(arguments), [], []
+    varying = set(arguments)
+    for step in jaxpr.eqns:
+        varies = any(isinstance(x, Var) and x in varying for x in step.invars)
+        if varies:
+            varying.update(step.outvars)
+        else:
+            before.append(step)
+        if varies or step.primitive.name in _FREE:
+            inside.update(step.outvars)
+            after.append(step)
+    read = [x for step in after for x in step.invars] + list(jaxpr.outvars)
+    shared = list(dict.fromkeys(x for x in read if isinstance(x, Var) and x not in inside))
+
+    def part(inputs: list, steps: list, outputs: list) -> Any:
+        info = jaxpr.debug_info.with_unknown_names()
+        return Jaxpr([], inputs, outputs, steps, jaxpr.effects, info)
+
+    values = eval_jaxpr(part(list(jaxpr.constvars), before, shared), [], *traced.consts)
+    rest, results = (
+        part([*shared, *arguments], after, list(jaxpr.outvars)),
+        jax.tree.structure(shapes),
+    )
+    return lambda *x: results.unflatten(eval_jaxpr(rest, [], *values, *jax.tree.leaves(x)))

@@ -1,0 +1,1 @@
+"""Inference in models made of blocks: passes over the rows, and the loops around them."""

@@ -1,0 +1,186 @@
+"""The verbs, for a fitted model made of blocks."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from tractax.blocks.algebra.expressions import names_in
+from tractax.blocks.data import Batch
+from tractax.blocks.factors.choices import Choice
+from tractax.blocks.factors.draws import PARENT, Draw
+from tractax.blocks.factors.factor import Factor
+from tractax.blocks.model import Model
+from tractax.blocks.simulation import simulate
+from tractax.core.errors import QueryError, UnknownVariable, listing
+from tractax.core.evidence import is_known
+from tractax.expfam.distribution import compiled
+from tractax.expfam.families.dice import Categorical
+from tractax.expfam.numerics.basics import Shape
+from tractax.inference.variational.faults import refuse_data
+from tractax.inference.variational.passes import from_priors, over_rows
+
+_SWEEPS = 500
+_DRAWS_AT_ONCE = 1024
+
+
+class LocalMarginals(eqx.Module):
+    """The mean-field posterior of each local block in each row. Index it by name.
+
+    A categorical block gives its probabilities, a circuit its `Marginals`, and any other a member
+    of its family.
+
+    Attributes:
+        bound: For each row, a lower bound on its log probability.
+        converged: For each row, whether its blocks stopped changing.
+    """
+
+    blocks: dict[str, Any]
+    bound: Float[Array, " rows"]
+    converged: Bool[Array, " rows"]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.blocks:
+            raise UnknownVariable(
+                f"{name!r} is not one of the local blocks, {listing(self.blocks)}"
+            )
+        return self.blocks[name]
+
+    def keys(self) -> list[str]:
+        return list(self.blocks)
+
+    __iter__ = None
+
+
+def elbo(model: Model, data: Any, *, weights: Any = None) -> Float[Array, ""]:
+    """A lower bound on the log evidence: that of the model's beliefs, at the best local ones.
+
+    Where the beliefs are points, it is the objective of `EM`. It costs one pass over the rows.
+    """
+    batch = _fitted(model)._read(data, weights)
+    return _checked(_elbo(model, batch), model, batch)
+
+
+def marginals(model: Model, data: Any) -> LocalMarginals:
+    batch = _fitted(model)._read(data)
+    result = _marginals(model, batch)
+    _checked(result.bound, model, batch)
+    return result
+
+
+def log_prob(model: Model, data: Any) -> Float[Array, "*batch"]:
+    if reason := why_inexact(predictor := _fitted(model)._predictor()):
+        raise QueryError(
+            f"this model has no exact log probability, as {reason}; "
+            "tx.marginals(model, data).bound is a lower bound on it"
+        )
+    data, shape = _as_rows(model, data)
+    batch = model._read(data)
+    return _checked(row_scores(predictor, batch), model, batch).reshape(shape)
+
+
+def sample(key: PRNGKeyArray, model: Model, data: Any, shape: Shape) -> Any:
+    if data is not None:
+        raise QueryError(
+            "draws from this model take no evidence; tx.blocks.simulate takes its inputs"
+        )
+    return _sample(key, model, shape)
+
+
+def why_inexact(model: Model) -> str | None:
+    """Why a row's local blocks and its global parameters cannot both be integrated out exactly."""
+    factors = [factor for factor in model.factors if factor.is_local]
+    if model._iterates or any(factor.inexact for factor in factors):
+        return "its local blocks can only be approximated"
+    spread = {name for name, belief in model.beliefs.items() if belief.value is None}
+    uses = Counter(name.text for factor in factors for name in factor.names())
+    for factor in factors:
+        for name in spread.intersection(factor.latent()):
+            if uses[name] > 1 or not _integrates(factor, name):
+                return f"factor {factor.name!r} cannot integrate out {name!r} on its own"
+    return None
+
+
+def _integrates(factor: Factor, name: str) -> bool:
+    """Whether each member of the block is the conjugate parent of one value in a row."""
+    if isinstance(factor, Choice) and (not factor.child.kind or factor.family is Categorical):
+        parent = factor.arguments[0]
+    elif isinstance(factor, Draw) and not factor.child.kind and PARENT in factor.given:
+        parent = factor.given[PARENT]
+        if any(x.kind for x in factor.arguments if x is not parent):
+            return False
+    else:
+        return False
+    is_picked = any(
+        getattr(part, "gate", True) is None and part.operands[1].plate for part in parent.parts()
+    )
+    is_shared = math.prod(parent.plate) < math.prod(factor.child.plate) or is_picked
+    is_parent = name in {x.text for x in names_in(parent, selectors=False)}
+    return is_parent and not is_shared and not any(gate.selector.plate for gate in factor.gates())
+
+
+def _fitted(model: Model) -> Model:
+    if not model.factors or len(model.beliefs) < len(model.keys()):
+        raise QueryError(
+            f"this {type(model).__name__} is not fitted; take the model from tx.fit's result"
+        )
+    return model
+
+
+def _as_rows(model: Model, data: Any) -> tuple[Any, Shape]:
+    """An array for a lone column may be one row, or have several axes of rows."""
+    if len(model._inputs) > 1 or not isinstance(data, jax.Array | np.ndarray | list | float | int):
+        return data, (-1,)
+    (column,), shape = model._inputs.values(), np.shape(data)
+    kept = len(shape) - len(column.shape)
+    if kept < 0 or shape[kept:] != column.shape:
+        return data, (-1,)
+    array = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, float)
+    return array.reshape(-1, *column.shape), shape[:kept]
+
+
+def _checked(result: Array, model: Model, batch: Batch) -> Array:
+    if is_known(result) and np.isnan(result).any():
+        refuse_data(model, batch)
+    return result
+
+
+@compiled
+def row_scores(model: Model, batch: Batch) -> Float[Array, " rows"]:
+    """Each row's log probability, or a bound on it where that is not exact."""
+    return over_rows(model, batch, jax.random.key(0), predicts=not why_inexact(model)).rows
+
+
+@compiled
+def _elbo(model: Model, batch: Batch) -> Float[Array, ""]:
+    key = jax.random.key(0)
+    return from_priors(model, key)[1] + over_rows(model, batch, key, sweeps=_SWEEPS).total
+
+
+@compiled
+def _marginals(model: Model, batch: Batch) -> LocalMarginals:
+    rows = over_rows(model, batch, jax.random.key(0), keep=True, sweeps=_SWEEPS)
+    blocks = {
+        name: belief.statistics()
+        if (block := model._blocks[name]).family is Categorical
+        else block.shown(belief)
+        for name, belief in (rows.local or {}).items()
+    }
+    return LocalMarginals(blocks, rows.rows, rows.settled)
+
+
+def _sample(key: PRNGKeyArray, model: Model, shape: Shape) -> Any:
+    def row(key: PRNGKeyArray) -> Any:
+        drawn = simulate(key, model, 1)
+        observed = {name: drawn[name][0] for name in model._inputs}
+        return observed if len(observed) > 1 else next(iter(observed.values()))
+
+    rows = jax.lax.map(row, jax.random.split(key, math.prod(shape)), batch_size=_DRAWS_AT_ONCE)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), rows)
+
+
+_sample = compiled(_sample, static_argnums=2)

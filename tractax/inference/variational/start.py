@@ -1,0 +1,150 @@
+"""A first posterior. Priors are symmetric, so blocks that could trade places are set apart."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tractax.blocks.algebra.expressions import Expression, Name, names_in
+from tractax.blocks.algebra.linear import Dot, Product
+from tractax.blocks.algebra.scope import Scope, forked
+from tractax.blocks.beliefs import Belief
+from tractax.blocks.data import Batch
+from tractax.blocks.factors.circuit import Tilted, Variables
+from tractax.blocks.factors.factor import Conditional
+from tractax.blocks.model import Model, with_first_beliefs
+from tractax.expfam.families.coins import Bernoulli
+from tractax.inference.variational.passes import Beliefs, from_priors, over_rows
+from tractax.inference.variational.seeding import clusters, evenly, standardised
+from tractax.inference.variational.updates import moved
+
+_SAMPLE = 8192
+"""Rows that the start is found from, if there are local blocks to guess."""
+
+
+def started(
+    key: PRNGKeyArray,
+    model: Model,
+    batch: Batch,
+    scale: Array,
+    fixed: Collection[str],
+    one: bool = False,
+) -> Model:
+    """The global blocks that have no `start`, given guesses of the rest. `one` cluster may be asked."""
+    model = model._believing(with_first_beliefs(model._global_blocks, model._scope(None, key)))
+    if model._local_blocks and batch.rows > _SAMPLE and not batch.bags:
+        rows = evenly(batch.rows, _SAMPLE)
+        scale *= batch.rows / _SAMPLE
+        batch = Batch(
+            *jax.tree.map(lambda x: x[rows], (batch.columns, batch.weights)),
+            batch.size,
+            batch.complete,
+        )
+    free = [
+        b.name
+        for b in model._global_blocks
+        if b.start is None and b.name not in {*fixed, *model._nonconjugate}
+    ]
+    scope, local, symmetric = model._scope(batch, key), {}, _symmetric(model).intersection(free)
+    for block in model._blocks.values():
+        own = forked(key, block.name)
+        if block.child.local:
+            local[block.name] = block.at_draw(block.first_belief(scope.believing(local)), own)
+        elif block.name in symmetric:
+            drawn = block.at_draw(model.beliefs[block.name], own)
+            model = model._believing({block.name: _leaning(drawn)})
+    for selector, x in gated_data(model, scope).values():
+        name = names_in(selector)[0].text
+        if any(model._blocks[parent].start is not None for parent in model._blocks[name].latent()):
+            continue  # its draw is better than a guess
+        weights = jnp.repeat(batch.weights, len(x) // batch.rows)
+        labels = (
+            jnp.zeros(len(x), int)
+            if one
+            else clusters(forked(key, selector.text), x, weights, selector.states)
+        )
+        local[name] = _labelled(local[name], selector, labels.reshape(batch.rows, *selector.plate))
+    return refitted(model, batch, local, scale, sorted(free, key=symmetric.__contains__), key)
+
+
+def refitted(
+    model: Model,
+    batch: Batch,
+    local: Beliefs,
+    scale: Array | float,
+    names: list[str],
+    key: PRNGKeyArray,
+) -> Model:
+    """These global blocks given the local ones; twice, since the first moves the origins to the data."""
+
+    def refit(_: Array, beliefs: Beliefs) -> Beliefs:
+        fitted = model._believing(beliefs)
+        for colour in model._colours(names):
+            sent = over_rows(fitted, batch, key, colour, local, held=True).messages
+            targets = jax.tree.map(
+                lambda a, b: a + scale * b, from_priors(fitted, key, colour)[0], sent
+            )
+            fitted = moved(fitted, targets)[0]
+        return fitted.beliefs
+
+    return model._believing(jax.lax.fori_loop(0, 2, refit, model.beliefs)) if names else model
+
+
+def gated_data(model: Model, scope: Scope) -> dict[str, tuple[Any, Float[Array, "items D"]]]:
+    """For each local selector of an observed column's parameters, what each of its members explains."""
+    found: dict[str, tuple[Expression, list[Array]]] = {}
+    for factor in model.factors:
+        if isinstance(factor, Conditional) and not factor.child.kind:
+            for selector, after in factor.gates()[:1]:
+                is_aligned = (
+                    not selector.plate
+                    or selector.plate == factor.child.plate[: factor.rank - after]
+                )
+                if (
+                    isinstance(selector, Name | Variables)
+                    and names_in(selector)[0].local
+                    and is_aligned
+                ):
+                    x = scope.values[factor.name].astype(float)
+                    x = jax.nn.one_hot(x, factor.child.size) if factor.child.size else x
+                    x = x.reshape(len(x) * math.prod(selector.plate), -1)
+                    found.setdefault(selector.text, (selector, []))[1].append(
+                        x if factor.child.size else standardised(x)
+                    )
+    return {
+        text: (selector, jnp.concatenate(parts, axis=1))
+        for text, (selector, parts) in found.items()
+    }
+
+
+def _symmetric(model: Model) -> set[str]:
+    """Global selectors, and normal blocks that multiply each other."""
+    arguments = [x for factor in model.factors for x in factor.arguments]
+    products = [
+        p
+        for x in arguments
+        for p in x.parts()
+        if isinstance(p, Dot | Product) and all(y.kind for y in p.operands)
+    ]
+    selectors = [gate.selector for x in arguments for gate in x.gates()]
+    return {name.text for name in names_in(*products, *selectors, selectors=False)}
+
+
+def _leaning(point: Any) -> Any:
+    """A distribution that favours this point."""
+    if isinstance(point, Tilted):
+        return Tilted(point.soft, point.probs)
+    if point.family._location:
+        return Belief(point.family)
+    lean = 2 * point.value - 1 if isinstance(point.family, Bernoulli) else point.statistics()
+    return point.at(point.natural() + 8 * lean)
+
+
+def _labelled(point: Any, selector: Any, labels: Array) -> Any:
+    if isinstance(point, Belief):
+        return point.at_point(labels)
+    probs = point.probs.at[:, selector.places].set(jax.nn.one_hot(labels, selector.states))
+    return Tilted(point.soft, probs, point.value)
