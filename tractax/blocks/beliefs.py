@@ -75,7 +75,7 @@ class Belief(eqx.Module):
         if self.value is not None:
             mean = family._statistics(self.value)
         elif isinstance(family, Die):
-            mean = family._trials()[..., None] * jnp.exp(family._natural())
+            mean = jnp.moveaxis(family._trials() * jnp.exp(states_first(family._natural())), 0, -1)
         else:
             mean = family._mean_parameters()
         if self.shift is None:
@@ -125,12 +125,17 @@ class Belief(eqx.Module):
         return self.family._shifted(self.family.loc) if self.family._location else self.family
 
 
+def states_first(x: Vector) -> Floats:
+    """A CPU is slow along a short last axis. Where all steps move it, XLA cancels the moves."""
+    return jax.lax.optimization_barrier(jnp.moveaxis(x, -1, 0))
+
+
 def _normalised(logits: Vector) -> Vector:
     """Where no state is possible, all are equal: the row's bound is then -inf, and not NaN."""
-    logits = jnp.moveaxis(logits, -1, 0)  # a CPU reduces a short first axis faster
+    logits = states_first(logits)
     top = logits.max(axis=0)
     logits = jnp.where(top == -jnp.inf, 0, logits - top)
-    return jnp.moveaxis(logits - jnp.log(jnp.exp(logits).sum(axis=0)), 0, -1)
+    return jnp.moveaxis(jax.lax.optimization_barrier(logits - jnp.log(jnp.exp(logits).sum(axis=0))), 0, -1)
 
 
 def dot(natural: Statistics, statistics: Statistics) -> Floats:

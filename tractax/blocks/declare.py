@@ -22,7 +22,8 @@ from tractax.expfam import constraints
 from tractax.expfam.conjugate.pairs import PAIRS
 from tractax.expfam.distribution import require
 from tractax.expfam.families.dice import Categorical, Multinomial
-from tractax.expfam.families.dirichlet import Dirichlet
+from tractax.expfam.families.dirichlet import Beta, Dirichlet
+from tractax.expfam.families.coins import Bernoulli
 from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.families.inverse_gaussian import InverseGaussian
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
@@ -166,6 +167,8 @@ def _declared(
     child = Name(name, plate, event, kind if latent else None, (), local, size)
     head = name, tuple(given.values()), child, kind, start
     if kind in (Categorical, Multinomial) and "probs" in given:
+        factor = Choice(*head)
+    elif kind is Bernoulli and not latent and PARENT in given and given[PARENT].kind is Beta:
         factor = Choice(*head)
     elif kind is Dirichlet and given and given["concentration"].kind:
         factor = Shares(*head)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import DropVar, Jaxpr, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
 _FREE = ("broadcast_in_dim", "iota")
@@ -19,6 +20,28 @@ def is_constant(function: Callable[[Any], Any], argument: Any) -> bool:
     return not any(used[len(used) - len(jax.tree.leaves(argument)) :])
 
 
+def _without_repeats(jaxpr: Jaxpr) -> tuple[list, list]:
+    """Its steps and outputs. XLA cannot see that two values are equal once they enter a loop."""
+    first: dict[Any, list] = {}
+    same: dict[Var, Var] = {}
+    steps = []
+
+    def renamed(atoms: Any) -> list:
+        return [same.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+    for step in jaxpr.eqns:
+        inputs = renamed(step.invars)
+        atoms = (x if isinstance(x, Var) else (x.aval, np.asarray(x.val).tobytes()) for x in inputs)
+        key = step.primitive, *step.params.items(), *atoms
+        if key in first and not step.effects:
+            same.update(zip(step.outvars, first[key], strict=True))
+        else:
+            steps.append(step.replace(invars=inputs))
+            if not any(isinstance(x, DropVar) for x in step.outvars):
+                first[key] = step.outvars
+    return steps, renamed(jaxpr.outvars)
+
+
 def hoisted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
     """The same function, with all that does not depend on its arguments computed now.
 
@@ -29,10 +52,11 @@ def hoisted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
         *flat
     )
     jaxpr = traced.jaxpr
+    steps, outputs = _without_repeats(jaxpr)
     arguments = jaxpr.invars[len(jaxpr.invars) - len(flat) :]
     inside, before, after = set(arguments), [], []
     varying = set(arguments)
-    for step in jaxpr.eqns:
+    for step in steps:
         varies = any(isinstance(x, Var) and x in varying for x in step.invars)
         if varies:
             varying.update(step.outvars)
@@ -41,7 +65,7 @@ def hoisted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
         if varies or step.primitive.name in _FREE:
             inside.update(step.outvars)
             after.append(step)
-    read = [x for step in after for x in step.invars] + list(jaxpr.outvars)
+    read = [x for step in after for x in step.invars] + outputs
     shared = list(dict.fromkeys(x for x in read if isinstance(x, Var) and x not in inside))
 
     def part(inputs: list, steps: list, outputs: list) -> Any:
@@ -50,7 +74,7 @@ def hoisted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
 
     values = eval_jaxpr(part(list(jaxpr.constvars), before, shared), [], *traced.consts)
     rest, results = (
-        part([*shared, *arguments], after, list(jaxpr.outvars)),
+        part([*shared, *arguments], after, outputs),
         jax.tree.structure(shapes),
     )
     return lambda *x: results.unflatten(eval_jaxpr(rest, [], *values, *jax.tree.leaves(x)))

@@ -28,15 +28,16 @@ class Rows(NamedTuple):
 
     @property
     def weight(self) -> Floats:
-        return self.sum(jnp.ones_like(self.weights))
+        return self.pooled(self.weights)
 
     def sum(self, values: Floats, rank: int = 0) -> Floats:
         """The values have `rank` axes of their own, after those of the weights."""
         weights = self.weights.reshape(self.weights.shape + (1,) * rank)
-        sums = (weights * jnp.where(jnp.isinf(values) & (weights == 0), 0, values)).sum(
-            self._pooled
-        )
-        return sums.reshape(self.shape + values.shape[values.ndim - rank :])
+        return self.pooled(weights * jnp.where(jnp.isinf(values) & (weights == 0), 0, values))
+
+    def pooled(self, weighted: Floats) -> Floats:
+        """The sum of values that have been multiplied by the weights."""
+        return weighted.sum(self._pooled).reshape(self.shape + weighted.shape[self.weights.ndim :])
 
     def anywhere(self, flags: Bool[Array, "..."]) -> Bool[Array, "..."]:
         return jnp.broadcast_to(flags, self.weights.shape).any(self._pooled).reshape(self.shape)

@@ -174,8 +174,13 @@ class Name(Expression):
         return 2 if self.kind is Bernoulli else self.size if self.kind is Categorical else None
 
     def read(self, scope: Scope) -> Any:
-        added = range(scope.lead - self.local)
-        return jax.tree.map(lambda x: jnp.expand_dims(x, added), scope.values[self.text])
+        return self.led(scope, scope.values[self.text])
+
+    def choice(self, scope: Scope) -> tuple[Vector, Vector | None]:
+        return self.led(scope, scope.values[self.text].choice())
+
+    def led(self, scope: Scope, tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.expand_dims(x, range(scope.lead - self.local)), tree)
 
 
 class Constant(Expression):

@@ -1,5 +1,6 @@
 """Sums and products of independent normal blocks, through their first two moments."""
 
+import math
 from collections.abc import Iterable
 from functools import reduce
 
@@ -73,7 +74,7 @@ class Dot(Arithmetic):
         if full and a.spread is None and b.spread is not None:
             return Moments(mean, a.mean @ b.spread[..., 0, :, :] @ a.mean.mT)
         terms = [
-            jnp.einsum("...i,...ij,...j->...", other.mean, own.spread, other.mean)
+            _quadratic(own.spread, other.mean)
             for own, other in ((a, b), (b, a))
             if own.spread is not None
         ]
@@ -102,6 +103,13 @@ def is_gaussian(value: Expression) -> bool:
         part.fault() or (isinstance(part, Product | Dot) and all(x.kind for x in part.operands))
         for part in value.parts()
     )
+
+
+def _quadratic(matrix: Floats, vector: Floats) -> Floats:
+    """In the order whose intermediate array is the smaller."""
+    if vector.size < math.prod(np.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1])):
+        return jnp.einsum("...ij,...ij->...", matrix, outer(vector, vector))
+    return (jnp.einsum("...ij,...j->...i", matrix, vector) * vector).sum(axis=-1)
 
 
 def _added(terms: Iterable[Floats]) -> Floats | None:

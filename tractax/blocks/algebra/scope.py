@@ -107,12 +107,15 @@ class Scope:
                 values = (probs * jnp.where(probs == 0, 0, values)).sum(axis, keepdims=True)
         return values
 
+    def ungated(self, rank: int) -> tuple[int, ...]:
+        """The axes of a factor's plate along which no selector varies."""
+        plate = range(len(self.gates), len(self.gates) + rank)
+        return tuple(n for n in plate if all(x.shape[n] == 1 for x, _ in self.choices(rank)))
+
     def reduced(self, values: Floats, rank: int) -> tuple[Float[Array, " rows"], Floats]:
         """The mean of each row's sum over the plate, and a probe that gives the gates' messages."""
-        choices, plate = self.choices(rank), range(len(self.gates), len(self.gates) + rank)
-        plain = tuple(a for a in plate if all(probs.shape[a] == 1 for probs, _ in choices))
-        values, probe = values.sum(plain, keepdims=True), jnp.zeros(())
-        for axis, (_, shift) in enumerate(choices):
+        values, probe = values.sum(self.ungated(rank), keepdims=True), jnp.zeros(())
+        for axis, (_, shift) in enumerate(self.choices(rank)):
             if shift is not None:
                 probe += (self.weights * shift * self.averaged(values, rank, axis)).sum()
         values = self.averaged(values, rank)

@@ -1,17 +1,22 @@
 """Categorical and multinomial draws, and the Dirichlet draws that give them their probabilities."""
 
+import math
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
 from tractax.blocks.algebra.scope import Scope
-from tractax.blocks.beliefs import dot
+from tractax.blocks.beliefs import dot, states_first
 from tractax.blocks.factors.factor import Bound, Conditional
+from tractax.expfam.families.coins import Bernoulli
 from tractax.expfam.families.dice import Categorical
 from tractax.expfam.families.dirichlet import Dirichlet
-from tractax.expfam.numerics.basics import times_log
+from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.vectors import Vector
+
+_FEW = 32
+"""Up to so many categories, indicators in a matrix product are quicker than looking each up."""
 
 
 class Choice(Conditional):
@@ -22,55 +27,78 @@ class Choice(Conditional):
     """
 
     def ranks(self) -> tuple[int, ...]:
-        return (1, 0)[: len(self.arguments)]
+        return (int(self.family is not Bernoulli), 0)[: len(self.arguments)]
+
+    def width(self) -> int:
+        if self.child.kind or any(gate.selector.plate for gate in self.gates()):
+            return super().width()
+        states = math.prod(gate.selector.states for gate in self.gates())
+        return max(states, math.prod(self.child.shape) * min(self.child.size or 1, _FEW))
 
     def member(self, scope: Scope) -> Any:
-        counts = (x.moments(scope, self.rank).mean for x in self.arguments[1:])
-        trials = scope.laid(list(counts), self.rank, self.rank)
-        if self.family is not Categorical and not trials:
-            x = self.laid_child(scope)
-            trials = [jnp.where(jnp.isfinite(x), x, 0).sum(axis=-1)]
-        return self.family(*trials, logits=self._logs(scope))
+        return self._at(scope, self._logs(scope))
 
     def bound(self, scope: Scope) -> Bound:
         logs, probe = self._logs(scope), jnp.zeros(())
         if self.child.kind:
-            child = self.laid_child(scope)
-            counts, probe = child.probed(None).statistics(), self.own_probe(scope, logs, child)
-            if child.value is None:  # the base measure cancels that in the entropy
-                ratios = jnp.where(counts == 0, 0, logs - child.family.logits)
-                values = (jnp.moveaxis(counts, -1, 0) * jnp.moveaxis(ratios, -1, 0)).sum(axis=0)
-            else:
-                values = _matched(counts, logs) + child.family._log_base_measure(child.value)
+            values, probe = self._latent(scope, logs), self.own_probe(scope, logs, self.laid_child(scope))
         elif scope.predicts:
             member, probs = self.member(scope), self.arguments[0]
-            return self.predicted(
-                scope, member, probs if probs.kind is Dirichlet else None, member._known()
-            )
+            compound = probs if probs.kind is Dirichlet and member._known() else None
+            return self.predicted(scope, member, compound, member._known())
         else:
-            member = self.member(scope)
-            x, counted = self.observed(scope, member)
-            if self.family is Categorical:
-                values = jnp.take_along_axis(logs, x[..., None].astype(int), -1, mode="clip")[
-                    ..., 0
-                ]
-            else:
-                values = _matched(x, logs) + member._log_base_measure(x)
-            values = jnp.where(counted == 0, 0, values * counted)
+            values = self._observed(scope, logs)
         rows, gates = scope.reduced(values, self.rank)
         return Bound(rows, probe + gates)
 
+    def _at(self, scope: Scope, logs: Vector) -> Any:
+        if self.family is Bernoulli:
+            return Bernoulli(logits=logs[..., 0] - logs[..., 1])
+        counts = [x.moments(scope, self.rank).mean for x in self.arguments[1:]]
+        trials = scope.laid(counts, self.rank, self.rank)
+        if self.family is not Categorical and not trials:
+            x = self.laid_child(scope)
+            trials = [jnp.where(jnp.isfinite(x), x, 0).sum(axis=-1)]
+        return self.family(*trials, logits=logs)
+
+    def _latent(self, scope: Scope, logs: Vector) -> Floats:
+        child = scope.values[self.name].probed(None)
+        if child.value is not None:
+            child = self.laid_child(scope).probed(None)
+            return _matched(child.statistics(), logs, ()) + child.family._log_base_measure(child.value)
+        # The base measure cancels that in the entropy.
+        counts, own = (
+            states_first(scope.laid(self.child.led(scope, x), self.rank, self.rank))
+            for x in (child.statistics(), child.natural())
+        )
+        return (counts * jnp.where(counts == 0, 0, states_first(logs) - own)).sum(axis=0)
+
+    def _observed(self, scope: Scope, logs: Vector) -> Floats:
+        member = self._at(scope, jnp.zeros(logs.shape[-1]))  # all have its support and base measure
+        x, counted = self.observed(scope, member)
+        if self.family is Categorical and logs.shape[-1] > _FEW:
+            values = jnp.take_along_axis(logs, x[..., None].astype(int), -1, mode="clip")[..., 0]
+            return jnp.where(counted == 0, 0, values * counted)
+        counts = jnp.stack([x, 1 - x], axis=-1) if self.family is Bernoulli else member._statistics(x)
+        # Summed over the plate too, a mixture's densities are one matrix product.
+        axes, base = scope.ungated(self.rank), jnp.where(counted == 0, 0, member._log_base_measure(x))
+        return _matched(counts * counted[..., None], logs, axes) + base.sum(axes, keepdims=True)
+
     def _logs(self, scope: Scope) -> Vector:
         probs = self.arguments[0]
-        return scope.laid(probs.logs(scope), len(probs.shape) - 1, self.rank)
+        return scope.laid(probs.logs(scope), len(probs.shape) - self.ranks()[0], self.rank)
 
 
-def _matched(counts: Vector, logs: Vector) -> Any:
-    def product(right: Vector) -> Any:
-        return jnp.einsum("...k,...k->...", counts, right)
+def _matched(counts: Vector, logs: Vector, axes: tuple[int, ...]) -> Floats:
+    """Their products, summed over the last axis and these, which keep a length of one."""
+    every = list(range(logs.ndim))
+
+    def product(right: Vector) -> Floats:
+        sums = jnp.einsum(right, every, counts, every, [n for n in every[:-1] if n not in axes])
+        return jnp.expand_dims(sums, axes)
 
     impossible = product((logs == -jnp.inf).astype(float)) > 0
-    return jnp.where(impossible, -jnp.inf, product(times_log(jnp.ones(()), logs)))
+    return jnp.where(impossible, -jnp.inf, product(jnp.where(logs == -jnp.inf, 0, logs)))
 
 
 class Shares(Conditional):

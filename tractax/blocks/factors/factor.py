@@ -142,7 +142,8 @@ class Conditional(Factor, Operand):
         return scope.laid(block.read(scope), len(block.plate), self.rank)
 
     def laid_child(self, scope: Scope) -> Any:
-        return self.laid_block(scope, self.child)
+        child = self.laid_block(scope, self.child)
+        return child if self.child.kind else child.astype(float)
 
     def predicted(
         self, scope: Scope, member: Any, parent: Expression | None, known: dict[str, Floats]

@@ -83,8 +83,10 @@ def both(seen: Seen) -> Statistics:
     if seen.member.event_shape:
         first, second = seen.sums()
     else:
-        first = seen.rows.sum(seen.x - seen.member.loc)[..., None]
-        second = seen.rows.sum(seen.squares())[..., None, None]
+        weighted = seen.rows.weights * (distances := seen.x - seen.member.loc)
+        first, second = seen.rows.pooled(weighted), seen.rows.pooled(weighted * distances)
+        second += 0 if seen.blur is None else seen.rows.sum(seen.blur)
+        first, second = first[..., None], second[..., None, None]
     return half, -second / 2, first[..., None], -half[..., None, None]
 
 

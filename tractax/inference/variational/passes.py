@@ -14,7 +14,7 @@ from tractax.blocks.data import Batch
 from tractax.blocks.factors.factor import Conditional, Factor
 from tractax.blocks.model import Model, with_first_beliefs
 from tractax.core.programs import hoisted
-from tractax.core.tiling import fold_tiles
+from tractax.core.tiling import fold_tiles, tile_width
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.family import Statistics
 from tractax.expfam.numerics.basics import select
@@ -27,7 +27,7 @@ Messages = dict[str, Statistics]
 SWEEPS = 25
 """The most updates of each local block in a pass, where they depend on each other."""
 _TOLERANCE = 1e-3
-_ENTRIES = {"cpu": 2**19}
+_ENTRIES = {"cpu": 2**20}
 """Numbers in a tile's largest array: on a CPU, about what its cache holds."""
 
 
@@ -144,7 +144,7 @@ def _tile_rows(model: Model, batch: Batch) -> int:
     most = max(
         1, min(entries // max(f.width() for f in model.factors if f.is_local), entries // 128)
     )
-    return -(-batch.rows // -(-batch.rows // most))
+    return min(batch.rows, tile_width(batch.rows, most))
 
 
 def _local_beliefs(
