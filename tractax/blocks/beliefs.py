@@ -11,14 +11,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from tractax.core.arrays import stored
 from tractax.expfam.conjugate.peaks import peak
 from tractax.expfam.distribution import Value
 from tractax.expfam.families.coins import Bernoulli
 from tractax.expfam.families.dice import Die
+from tractax.expfam.families.dirichlet import Dirichlet
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.families.normal import Normal
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.numerics.basics import Floats
+from tractax.expfam.numerics.stirling import plain_digamma, plain_log_gamma
 from tractax.expfam.numerics.vectors import Vector
 
 
@@ -76,6 +79,9 @@ class Belief(eqx.Module):
             mean = family._statistics(self.value)
         elif isinstance(family, Die):
             mean = jnp.moveaxis(family._trials() * jnp.exp(states_first(family._natural())), 0, -1)
+        elif _is_long(family, 16):
+            a = family.concentration
+            mean = plain_digamma(a) - plain_digamma(a.sum(axis=-1, keepdims=True))
         else:
             mean = family._mean_parameters()
         if self.shift is None:
@@ -83,6 +89,16 @@ class Belief(eqx.Module):
         still = family._translated(jax.tree.map(jnp.zeros_like, self.shift))
         return jax.tree.map(
             lambda m, a, b: m + (a - b), mean, family._translated(self.shift), still
+        )
+
+    def divergence(self, member: Any) -> Floats:
+        """The KL divergence from this belief to another member of its family."""
+        if not _is_long(self.family, 256):
+            return self.family._kl(member)
+        a, b, logs = self.family.concentration, member.concentration, self.probed(None).statistics()
+        terms = plain_log_gamma(b) - plain_log_gamma(a) + (a - b) * logs
+        return (
+            terms.sum(axis=-1) + plain_log_gamma(a.sum(axis=-1)) - plain_log_gamma(b.sum(axis=-1))
         )
 
     def central(self) -> Statistics:
@@ -98,8 +114,8 @@ class Belief(eqx.Module):
 
     def gaussian(self) -> tuple[Floats, Floats]:
         """For a normal: the mean, and the variance or covariance."""
-        mean, spread = self.family._moments()
-        moments = mean, spread if self.value is None else jnp.zeros_like(spread)
+        mean, variance = self.family._moments()
+        moments = mean, variance if self.value is None else jnp.zeros_like(variance)
         return moments if self.shift is None else jax.tree.map(jnp.add, moments, self.shift)
 
     def choice(self) -> tuple[Vector, Vector | None]:
@@ -125,9 +141,15 @@ class Belief(eqx.Module):
         return self.family._shifted(self.family.loc) if self.family._location else self.family
 
 
+def _is_long(family: Family, size: int) -> bool:
+    """Whether to take the plain forms, whose rounding is small beside a sum of so many terms."""
+    is_long = isinstance(family, Dirichlet) and family.concentration.shape[-1] > size
+    return is_long and jnp.result_type(float) == jnp.float32
+
+
 def states_first(x: Vector) -> Floats:
     """A CPU is slow along a short last axis. Where all steps move it, XLA cancels the moves."""
-    return jax.lax.optimization_barrier(jnp.moveaxis(x, -1, 0))
+    return stored(jnp.moveaxis(x, -1, 0))
 
 
 def _normalised(logits: Vector) -> Vector:
@@ -135,7 +157,7 @@ def _normalised(logits: Vector) -> Vector:
     logits = states_first(logits)
     top = logits.max(axis=0)
     logits = jnp.where(top == -jnp.inf, 0, logits - top)
-    return jnp.moveaxis(jax.lax.optimization_barrier(logits - jnp.log(jnp.exp(logits).sum(axis=0))), 0, -1)
+    return jnp.moveaxis(stored(logits - jnp.log(jnp.exp(logits).sum(axis=0))), 0, -1)
 
 
 def dot(natural: Statistics, statistics: Statistics) -> Floats:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import lax
-from jaxtyping import Array, Float
 
 from tractax.blocks.bags import Bags
 from tractax.core.errors import EvidenceError, listing, near_miss
@@ -32,8 +31,8 @@ class Batch(eqx.Module):
     """
 
     columns: dict[str, Any]
-    weights: Float[Array, " rows"]
-    size: Float[Array, ""]
+    weights: Any
+    size: Any
     complete: bool = eqx.field(static=True)
 
     @property
@@ -172,4 +171,4 @@ def packed(
     )
     return Batch(
         arrays, real if weights is None else real * weights, np.asarray(size, dtype), complete
-    )  # pyright: ignore
+    )

@@ -1,33 +1,28 @@
-"""Declaring blocks and columns, and refusing those that are not conjugate."""
+"""Declaring blocks and columns."""
 
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tractax.blocks.algebra.expressions import Constant, Expression, Name, expression, is_linear
-from tractax.blocks.algebra.linear import Arithmetic
-from tractax.blocks.algebra.probabilities import Outer, holds_probabilities
+from tractax.blocks.algebra.expressions import Expression, Name, expression
+from tractax.blocks.algebra.probabilities import Outer
 from tractax.blocks.factors.choices import Choice, Shares
 from tractax.blocks.factors.circuit import Structured
-from tractax.blocks.factors.draws import PARENT, Draw, pairs_of
+from tractax.blocks.factors.draws import PARENT, Draw
 from tractax.blocks.factors.estimates import Estimation, Parameters
 from tractax.blocks.factors.factor import Conditional, refusal
+from tractax.blocks.matching import event_of, first_part, matched
 from tractax.circuits.circuit import Circuit
 from tractax.core.errors import ModelError, listing
 from tractax.expfam import constraints
-from tractax.expfam.conjugate.pairs import PAIRS
 from tractax.expfam.distribution import require
+from tractax.expfam.families.coins import Bernoulli
 from tractax.expfam.families.dice import Categorical, Multinomial
 from tractax.expfam.families.dirichlet import Beta, Dirichlet
-from tractax.expfam.families.coins import Bernoulli
-from tractax.expfam.families.gamma import Gamma
-from tractax.expfam.families.inverse_gaussian import InverseGaussian
-from tractax.expfam.families.multivariate_normal import MultivariateNormal
-from tractax.expfam.families.normal import DiagonalNormal, LogNormal, Normal
+from tractax.expfam.families.normal import DiagonalNormal, Normal
 from tractax.expfam.family import Family
 from tractax.expfam.numerics.basics import Shape
 
@@ -86,7 +81,7 @@ def Observed(
 
 
 def Estimated(name: str, guess: Family, *, plate: Plate = (), count: float = 0.01) -> Conditional:
-    """A global point estimate of all the parameters of any family, for an `Observed` of that family.
+    """A global point estimate of all of a family's parameters, for an `Observed` of that family.
 
     Args:
         guess: A member of the family. It gives the shapes, the known parameters and the prior.
@@ -140,22 +135,22 @@ def _declared(
         return Structured(name, (), Name(name, (), (), Circuit, (), local), Circuit, None, family)
     if isinstance(family, Family) and not given:
         kind, prior, ranks = type(_entrywise(family)), _entrywise(family), {}
-        event, plates = _first(prior.event_shape), [prior.batch_shape]
+        event, plates = first_part(prior.event_shape), [prior.batch_shape]
     elif isinstance(family, type) and issubclass(family, Family):
         kind, prior = Normal if family is DiagonalNormal else family, None
-        given, ranks = _matched(name, kind, given, latent)
+        given, ranks = matched(name, kind, given, latent)
         plates = [x.shape[: len(x.shape) - ranks[key]] for key, x in given.items()]
-        event = _event(name, kind, given, ranks)
+        event = event_of(name, kind, given, ranks)
     else:
         raise refusal(
             name,
-            "it needs a member of a family, a compiled circuit, or a family's class and its parameters",
+            "it needs a member of a family, a circuit, or a family's class and its parameters",
         )
     plate = _joined(name, plate, *plates)
     start = _entrywise(start)
     if start is not None and (
         type(start) is not kind
-        or _first(start.event_shape) != event
+        or first_part(start.event_shape) != event
         or _joined(name, start.batch_shape, plate) != plate
     ):
         raise refusal(name, f"start must be a {kind.__name__} of the block's own shape")
@@ -166,9 +161,8 @@ def _declared(
         size = (prior.logits if prior else next(iter(given.values()))).shape[-1]  # pyright: ignore
     child = Name(name, plate, event, kind if latent else None, (), local, size)
     head = name, tuple(given.values()), child, kind, start
-    if kind in (Categorical, Multinomial) and "probs" in given:
-        factor = Choice(*head)
-    elif kind is Bernoulli and not latent and PARENT in given and given[PARENT].kind is Beta:
+    is_coin = kind is Bernoulli and not latent and PARENT in given and given[PARENT].kind is Beta
+    if is_coin or (kind in (Categorical, Multinomial) and "probs" in given):
         factor = Choice(*head)
     elif kind is Dirichlet and given and given["concentration"].kind:
         factor = Shares(*head)
@@ -199,117 +193,6 @@ def _read_plate(name: str, plate: Plate) -> Shape:
     if min(shape, default=1) < 1:
         raise refusal(name, f"a plate or a shape is made of positive whole numbers, not {plate!r}")
     return shape
-
-
-def _matched(
-    name: str, kind: type[Family], given: dict[str, Expression], latent: bool
-) -> tuple[dict[str, Expression], dict[str, int]]:
-    """The arguments, with a conjugate block under `PARENT`, and how many axes each has of its own."""
-    sets = {key: declared.constraint for key, declared in kind._declared().items()}
-    if "logits" in sets:
-        sets["probs"] = constraints.simplex if sets["logits"].rank else constraints.unit_interval
-    pairs = pairs_of(kind)
-    if PARENT in given:
-        pair = pairs.get(Dirichlet if holds_probabilities(given[PARENT]) else given[PARENT].kind)
-        if pair and pair.over and pair.over not in given:
-            given = {pair.over if key == PARENT else key: x for key, x in given.items()}
-    matched, needed = {}, set(kind._declared())
-    if "probs" in given and "logits" in needed:
-        needed ^= {"probs", "logits"}
-        if (
-            kind is Multinomial and not latent and "total_count" not in given
-        ):  # each row has its own
-            needed.remove("total_count")
-    for key, x in sorted(given.items(), key=lambda item: item[0] != "probs"):
-        pair = None if isinstance(x, Arithmetic) else pairs.get(x.kind)
-        if (not x.kind and key != PARENT) or _is_built_in(kind, key, x):
-            matched[key] = x
-        elif pair and pair.increment and (pair.over or PARENT) == key and PARENT not in matched:
-            matched[PARENT], needed = (
-                x,
-                {PARENT, *pair.known, *({"exposure"} & given.keys() if "rate" in sets else ())},
-            )
-        else:
-            options = [
-                f"{p.over or 'its parent'} as {prior.__name__}"
-                for prior, p in PAIRS.get(kind, {}).items()
-            ]
-            raise refusal(
-                name,
-                f"{kind.__name__} is not conjugate to {x}, {_described(x)}, as its {key}. It takes "
-                f"{', or '.join(options) or 'only known parameters'}. Anything else needs a Nonconjugate factor",
-            )
-    if matched.keys() != needed:
-        shown = [
-            [pairs[matched[PARENT].kind].over or k if k == PARENT else k for k in sorted(keys)]
-            for keys in (needed, matched)
-        ]
-        raise refusal(
-            name,
-            f"{kind.__name__} needs {listing(shown[0])} here, not {listing(shown[1]) or 'nothing'}",
-        )
-    if (
-        latent
-        and PARENT in matched
-        and (kind is InverseGaussian or isinstance(matched[PARENT].kind, Parameters))
-    ):
-        raise refusal(name, f"with {matched[PARENT]} as its parent, it must be observed")
-    sets["exposure"] = constraints.nonnegative
-    for key, x in matched.items():
-        if key != PARENT and not x.kind:
-            for part in (
-                part
-                for part in (x, *x.operands[:1])
-                if isinstance(part, Constant) and not isinstance(x, Arithmetic)
-            ):
-                if part.value.ndim >= sets[key].rank:
-                    require(sets[key], part.value, f"factor {name!r}: {key}")
-    return matched, {
-        key: len(x.event) if key == PARENT else sets[key].rank for key, x in matched.items()
-    }
-
-
-def _is_built_in(kind: type[Family], key: str, x: Expression) -> bool:
-    """Whether a random parameter is one of those that need no entry among the conjugate pairs."""
-    if kind in (Normal, LogNormal, MultivariateNormal):
-        return key == "loc" and is_linear(x)
-    if kind is Dirichlet:
-        return key == "concentration" and x.kind is Gamma and bool(x.plate)
-    return kind in (Categorical, Multinomial) and key == "probs" and holds_probabilities(x)
-
-
-def _described(x: Expression) -> str:
-    return "which is known" if not x.kind else f"a {x.kind.__name__}"
-
-
-def _event(
-    name: str, kind: type[Family], given: Mapping[str, Expression], ranks: Mapping[str, int]
-) -> Shape:
-    items = {key: x.shape[max(len(x.shape) - ranks[key], 0) :] for key, x in given.items()}
-    if kind is MultivariateNormal and "loc" in given:
-        if not given["loc"].is_joint:
-            raise refusal(
-                name,
-                f"it multiplies independent entries of {given['loc']} by each other; "
-                "use Normal, or make them one MultivariateNormal",
-            )
-        items["loc"] = items["loc"] or next((shape[-1:] for shape in items.values() if shape), ())
-    if kind is Multinomial:
-        items.setdefault("total_count", ())
-    if PARENT in given:
-        if len(sizes := {size for shape in items.values() for size in shape}) > 1:
-            raise refusal(name, f"its parameters differ in their sizes, {listing(sorted(sizes))}")
-        return tuple(sizes) * kind.support.rank
-    try:
-        shapes = {key: jax.ShapeDtypeStruct(shape, np.float32) for key, shape in items.items()}
-        return _first(jax.eval_shape(lambda arrays: kind(**arrays), shapes).event_shape)
-    except ModelError as error:
-        raise refusal(name, str(error)) from None
-
-
-def _first(event: Any) -> Shape:
-    """Of a joint family, the shape of the location."""
-    return event[0] if event and isinstance(event[0], tuple) else event
 
 
 def _check_uses(factor: Conditional) -> None:

@@ -73,7 +73,7 @@ class Model(eqx.Module):
     # What a ready-made model overrides.
 
     def _meeting(self, data: Any) -> Self:
-        """With what it takes from its first data on the host: here, the order of a table's columns."""
+        """With what it takes from its first data on the host: the order of a table's columns."""
         names, labels = self._names()[0], labels_of(data)
         is_whole = labels and len(names) == 1 and names[0] not in labels
         return (
@@ -158,7 +158,7 @@ class Model(eqx.Module):
         columns = self._columns(data)
         return packed(columns, self._names()[1], weights_for(columns, weights))
 
-    def _scope(self, batch: Batch | None, key: PRNGKeyArray, **flags: bool) -> Scope:
+    def _scope(self, batch: Batch | None, key: PRNGKeyArray, **flags: Any) -> Scope:
         if batch is None:
             return Scope(self.beliefs, jnp.ones(1), key, **flags)
         columns = {text: _shaped(name, batch.columns[text]) for text, name in self._inputs.items()}
@@ -178,7 +178,7 @@ def _shaped(name: Name, column: Any) -> Any:
     shape = (len(column), column.size) if isinstance(column, Bags) else column.shape
     if shape[1:] == name.shape:
         return column
-    if math.prod(shape[1:]) == math.prod(name.shape) == 1:
+    if math.prod(shape[1:]) == math.prod(name.shape) == 1 and not isinstance(column, Bags):
         return column.reshape(-1, *name.shape)
     wanted = ", ".join(map(str, ("rows", *name.shape)))
     raise EvidenceError(f"the data {name.text!r} needs the shape [{wanted}], not {list(shape)}")

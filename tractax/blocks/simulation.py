@@ -15,7 +15,7 @@ from tractax.expfam.distribution import compiled
 
 
 def simulate(key: PRNGKeyArray, model: Model, rows: int | Any) -> dict[str, Any]:
-    """One draw of the global blocks and, given it, rows of the local blocks and the observed columns.
+    """One draw of the global blocks and, given it, rows of the local and the observed ones.
 
     The global blocks come from their posteriors if the model is fitted, and otherwise from their
     priors. The result has a value for each name, and can be passed as data.
@@ -31,9 +31,8 @@ def simulate(key: PRNGKeyArray, model: Model, rows: int | Any) -> dict[str, Any]
         )
     inputs = [name for name in model._inputs if name not in {f.name for f in model.factors}]
     if bool(inputs) == isinstance(rows, int) or (not inputs and rows < 1):
-        raise QueryError(
-            f"the last argument must be {f'data with {listing(inputs)}' if inputs else 'a number of rows'}"
-        )
+        wanted = f"data with {listing(inputs)}" if inputs else "a number of rows"
+        raise QueryError(f"the last argument must be {wanted}")
     given = packed(read_columns(rows, inputs, (), None), ()) if inputs else None
     return _simulated(key, model, given, given.rows if given else rows)
 

@@ -40,6 +40,11 @@ def take(array: Shaped[ArrayLike, "n *rest"], indices: Int[ArrayLike, "..."]) ->
     )
 
 
+def stored(array: Array) -> Array:
+    """The same array, with a hint to XLA not to merge the steps before it with those after."""
+    return jax.lax.optimization_barrier(array)
+
+
 def differentiated_as(smooth: Callable) -> Callable:
     """A decorator: under differentiation, `smooth` takes the function's place."""
 

@@ -34,7 +34,7 @@ class Partition:
 
     def __init__(self, key: PRNGKeyArray, model: Model, data: Any, weights: Any) -> None:
         columns = model._columns(data)
-        self.columns = {
+        self.columns: Columns = {
             name: np.asarray(x) if isinstance(x, jax.Array) else x for name, x in columns.items()
         }
         self.counted, self.weights = model._names()[1], weights_for(columns, weights)

@@ -18,9 +18,10 @@ from tractax.blocks.model import Model
 from tractax.core.arrays import is_traced
 from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.results import Fit
+from tractax.inference import SVI, CoordinateAscent
 from tractax.inference.variational.faults import explain, refuse_data
 from tractax.inference.variational.memoised import Memoised
-from tractax.inference.variational.methods import SVI, CoordinateAscent, Method, State, advance
+from tractax.inference.variational.method import Method, State, advance
 from tractax.inference.variational.moves import BirthMerge
 from tractax.inference.variational.queries import row_scores
 from tractax.learning.batching import Numbered, Partition, count_of, is_stream, streamed
@@ -98,7 +99,7 @@ def _in_memory(
     if isinstance(method, Memoised):
         given = options.batch_size and count_of(rows.rows, options.batch_size)
         count = min(rows.rows, method.batches or given or min(count_of(rows.rows, _BATCH_SIZE), 20))
-        method, size = Memoised(count), count_of(rows.rows, count)
+        method, size = Memoised(count, sweeps=method.sweeps), count_of(rows.rows, count)
     else:
         count = count_of(
             rows.rows, _BATCH_SIZE if options.batch_size is None else options.batch_size
@@ -108,7 +109,9 @@ def _in_memory(
             method = eqx.tree_at(
                 lambda svi: svi.rows, method, float(rows.rows), is_leaf=lambda x: x is None
             )
-    return _Source(method, rows.taken(0, size, size), lambda: rows.dealt(count))
+    # Sparse rows are slow to gather and small to keep.
+    kept = jax.device_put(list(rows.dealt(count))) if rows.counted else None
+    return _Source(method, rows.taken(0, size, size), lambda: kept or rows.dealt(count))
 
 
 def _stream(model: Model, data: Any, method: Method, options: Options) -> tuple[Model, _Source]:
@@ -117,11 +120,12 @@ def _stream(model: Model, data: Any, method: Method, options: Options) -> tuple[
             "a stream of batches needs method=SVI(rows=...) or Memoised(batches=...), "
             "and takes no weights= and no batch_size="
         )
-    opened = iter(data() if callable(data) else data)
+    source: Any = data if callable(data) else lambda: data
+    opened = iter(source())
     if (first := next(opened, None)) is None:
         raise EvidenceError("the stream has no batches")
     model = model._meeting(first)
-    again = (data() if callable(data) else data for _ in itertools.count())
+    again = (source() for _ in itertools.count())
     passes = itertools.chain([itertools.chain([first], opened)], again)
 
     def deal() -> Iterator[Numbered]:
@@ -164,6 +168,8 @@ def _run(key: PRNGKeyArray, model: Model, source: _Source, options: Options) -> 
                     bool(info.shortened),
                 )
                 bar.set_postfix_str(f"pass {number + 1}, objective {objective:.8g}", refresh=False)
+                if len(history) == 1:
+                    bar.unpause()  # compiling does not make a run long
                 bar.update()
                 if (len(history) - start) % _ROUND == 0 and (converged := judge.has_peaked(state)):
                     break
@@ -200,7 +206,7 @@ def _steps(
 
 
 class _Judge:
-    """The two stopping rules: an objective that is level, and held-out rows that get no likelier."""
+    """The stopping rules: an objective that is level, and held-out rows that get no likelier."""
 
     def __init__(self, method: Method, model: Model, options: Options) -> None:
         self.method, self.levels, self.values = method, [], 0.0
@@ -247,9 +253,10 @@ class _Judge:
 
 def _values_in(batch: Batch) -> float:
     """How many numbers, or words, the rows hold."""
-    weight = float(batch.weights.sum()) / batch.rows
+    weight = float(np.sum(np.asarray(batch.weights))) / batch.rows
     return weight * sum(
-        float(x.counts.sum()) if isinstance(x, Bags) else x.size for x in batch.columns.values()
+        float(np.asarray(x.counts).sum()) if isinstance(x, Bags) else x.size
+        for x in batch.columns.values()
     )
 
 

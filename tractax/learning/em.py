@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from tractax.blocks.factors.factor import Conditional
 from tractax.blocks.model import Model
-from tractax.inference.variational.methods import Method
+from tractax.inference.variational.method import Method
 
 
 class EM(Method):

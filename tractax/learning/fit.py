@@ -11,7 +11,7 @@ from tractax.core.errors import QueryError
 from tractax.core.results import Fit
 from tractax.expfam import fitting
 from tractax.expfam.family import Family
-from tractax.inference.variational.methods import Method
+from tractax.inference.variational.method import Method
 from tractax.learning import driver
 
 Model = TypeVar("Model", bound=Family | blocks.Model)

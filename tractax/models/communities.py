@@ -97,7 +97,7 @@ class MMSB(Recipe):
         )
 
         memberships = Global("memberships", Dirichlet(prior), plate=nodes, start=near)
-        links = Global("links", Beta(1.0, 1.0), plate=cells.max() + 1)
+        links = Global("links", Beta(*jnp.ones(2)), plate=cells.max() + 1)
         roles = Local(
             "roles", Categorical, probs=outer(*(memberships[Input(end)] for end in _PAIRS[:2]))
         )
@@ -166,7 +166,8 @@ def _square(data: Any) -> Any:
         )
     if matrix.shape[0] > MAX_NODES:
         raise TooLarge(
-            f"a matrix may have {MAX_NODES:,} nodes, not {matrix.shape[0]:,}; pass a table of some pairs, with weights"
+            f"a matrix may have {MAX_NODES:,} nodes, not {matrix.shape[0]:,}; "
+            "pass a table of some pairs, with weights"
         )
     return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
 

@@ -11,7 +11,7 @@ from tractax.blocks import Global, Local, Observed
 from tractax.core.errors import ModelError
 from tractax.expfam import Gamma, MultivariateNormal, Normal
 from tractax.expfam.distribution import compiled
-from tractax.inference.variational.methods import at_peaks
+from tractax.inference.variational.method import at_peaks
 from tractax.models.recipe import Recipe
 
 _LEAST_NOISE = 1e-6
@@ -19,7 +19,7 @@ _LEAST_NOISE = 1e-6
 
 
 class FactorAnalysis(Recipe):
-    """Bayesian factor analysis, with a noise variance for each column. NaN cells are integrated out.
+    """Bayesian factor analysis, with a noise variance for each column. NaN is integrated out.
 
     Its blocks are `loadings`, `mean`, the noise's `precision`, and the local `scores`. It starts
     from the principal components. `tx.log_prob` is that of `distribution`.
@@ -75,7 +75,7 @@ class FactorAnalysis(Recipe):
         mean = Global(
             "mean", Normal(centre, 10 * scale), start=Normal(centre, scale * jnp.sqrt(left / rows))
         )
-        noise = Gamma(1e-3, _LEAST_NOISE * variance * rows / 2)
+        noise = Gamma(jnp.array(1e-3), _LEAST_NOISE * variance * rows / 2)
         precision = Global("precision", noise, start=Gamma(rows / 2, rows / 2 * variance * left))
         scores = Local("scores", MultivariateNormal(jnp.zeros(self.count), units))
         return (
@@ -88,7 +88,7 @@ class FactorAnalysis(Recipe):
 
 
 class PPCA(FactorAnalysis):
-    """Probabilistic principal components: `FactorAnalysis` with one noise variance for all columns."""
+    """Probabilistic principal components: `FactorAnalysis` with one noise variance for all."""
 
     _shares_noise: ClassVar[bool] = True
 
@@ -96,7 +96,7 @@ class PPCA(FactorAnalysis):
 def _principal(
     x: Float[Array, "rows D"], count: int
 ) -> tuple[Float[Array, "D L"], Float[Array, ""]]:
-    """The likeliest loadings and shared noise variance of centred rows (Tipping and Bishop 1999)."""
+    """The likeliest loadings and noise variance of centred rows (Tipping and Bishop 1999)."""
     rows, size = x.shape
     _, values, axes = jnp.linalg.svd(x.T @ x if rows > size else x, full_matrices=False)
     variances = (values if rows > size else values**2) / rows
@@ -104,4 +104,4 @@ def _principal(
     return axes[:count].T * jnp.sqrt(jnp.maximum(variances[:count] - left, 0)), left
 
 
-_at_peaks = compiled(at_peaks)
+_at_peaks: Any = compiled(at_peaks)

@@ -37,14 +37,14 @@ def default_prior(
 ) -> Family | None:
     """`None` if no conjugate prior in closed form covers all the parameters."""
     if family in (Bernoulli, Binomial, Geometric, NegativeBinomial):
-        return Beta(1.0, 1.0)
+        return Beta(*jnp.ones(2))
     if family in (Categorical, Multinomial):
         return Dirichlet(jnp.ones(categories or x.shape[-1]))
     if family in (Poisson, Exponential):
         total, count = jnp.where(x > 0, x, 0).sum(axis=0), (x >= 0).sum(axis=0)
         if family is Poisson:
-            return Gamma(1.0, (1 + count) * known.get("exposure", 1.0) / (1 + total))
-        return Gamma(0.01, 0.01 * jnp.where(total > 0, total / count, 1))
+            return Gamma(jnp.ones(()), (1 + count) * known.get("exposure", 1.0) / (1 + total))
+        return Gamma(jnp.array(0.01), 0.01 * jnp.where(total > 0, total / count, 1))
     if family in (Normal, LogNormal, MultivariateNormal) and not known:
         return _for_normals(
             jnp.where(x > 0, jnp.log(x), jnp.nan) if family is LogNormal else x,
@@ -62,8 +62,8 @@ def _for_normals(x: Array, rows: Array, joint: bool) -> Family:
     reach = jnp.nanmean(jnp.minimum(((x - centre) / width) ** 2, 1e12), axis=0)
     count = _SHRUNK / jnp.fmax(reach, 1)
     if joint:
-        return NormalInverseWishart(centre, count.min(), len(centre), jnp.diag(scatter))
-    return NormalGamma(centre, count, 0.5, scatter / 2)
+        return NormalInverseWishart(centre, count.min(), jnp.array(len(centre)), jnp.diag(scatter))
+    return NormalGamma(centre, count, jnp.array(0.5), scatter / 2)
 
 
 def pooled(family: type[Family], x: Array, known: Mapping[str, Array]) -> Family:

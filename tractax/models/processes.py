@@ -47,18 +47,18 @@ class PitmanYor(eqx.Module):
         self.concentration, self.discount = jnp.asarray(own, float), jnp.asarray(cut, float)
 
     def fractions(self, count: int) -> Beta:
-        """For each of the first clusters, the share that it takes of what those before have left."""
+        """The share that each of the first clusters takes of what those before have left."""
         return Beta(
             1 - self.discount,
             self.concentration + self.discount * jnp.arange(1, _positive(count) + 1),
         )
 
     def sample_weights(self, key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
-        """Those of the first clusters, by stick-breaking. One less their sum is that of the rest."""
+        """Those of the first clusters, by stick-breaking. The rest have what is left of one."""
         return _weights(key, self.fractions(count))
 
     def sample_partition(self, key: PRNGKeyArray, rows: int) -> Int[Array, " rows"]:
-        """The Chinese restaurant process, in time linear in `rows`. Clusters are numbered as they start."""
+        """The Chinese restaurant process, in linear time. Clusters are numbered as they start."""
         return _partition(key, self, _positive(rows))
 
     def partition_log_prob(self, labels: Int[ArrayLike, "*batch rows"]) -> Float[Array, "*batch"]:
@@ -120,7 +120,7 @@ def _partition(key: PRNGKeyArray, process: PitmanYor, rows: int) -> Array:
 
 
 @compiled
-def _log_prob(process: PitmanYor, labels: Array) -> Array:
+def _log_prob(process: PitmanYor, labels: Any) -> Array:
     """The rows are exchangeable, so they may come cluster by cluster."""
     labels, before = jnp.sort(labels, axis=-1), jnp.arange(1, labels.shape[-1])
     is_new = labels[..., 1:] != labels[..., :-1]

@@ -35,7 +35,7 @@ class _TopicModel(Recipe):
 
     @property
     def topics(self) -> Dirichlet:
-        """The posterior of each topic's words, `[topics, words]`; after EM or Gibbs, their probabilities."""
+        """Their posterior, `[topics, words]`; after EM or Gibbs, their probabilities."""
         return self["topics"]
 
     def _names(self) -> tuple[list[str], list[str]]:
@@ -54,7 +54,8 @@ class _TopicModel(Recipe):
 class LDA(_TopicModel):
     """Latent Dirichlet allocation. Its blocks are `topics` and the local `proportions`.
 
-    The data is counts `[documents, words]`, best as a SciPy sparse matrix. The default method is `SVI`.
+    The data is counts `[documents, words]`, best as a SciPy sparse matrix.
+    The default method is `SVI`.
 
     Args:
         concentration: Of the prior on a document's proportions. The default is `1 / topics`.
@@ -79,7 +80,7 @@ class LDA(_TopicModel):
 class HDP(_TopicModel):
     """The hierarchical Dirichlet process topic model, which learns how much to use each topic.
 
-    It is `LDA` whose concentrations are the block `popularity`, each `Gamma(concentration / topics, 1)`.
+    It is `LDA` whose concentrations are the block `popularity`, `Gamma(concentration / topics, 1)`.
     As `topics` grows, their shares tend to a Dirichlet process and their sum is the concentration
     of each document's process. Topics that the corpus does not need lose their popularity.
 
@@ -105,14 +106,8 @@ class HDP(_TopicModel):
         return mean / mean.sum(axis=-1, keepdims=True)
 
     def _factors(self, key: PRNGKeyArray, x: Bags, rows: Array) -> Sequence[Any]:
-        ones = jnp.ones(self.count)
-        popularity = Global(
-            "popularity",
-            Gamma(self.concentration / self.count * ones, 1.0),
-            start=Gamma(ones, self.count),
-        )
-        # From its prior, a document would never try a rare topic.
-        proportions = Local(
-            "proportions", Dirichlet, concentration=popularity, start=Dirichlet(ones)
-        )
+        # Documents at first use every topic freely, so that topics are dropped only on evidence.
+        prior = Gamma(self.concentration / self.count, jnp.ones(()))
+        popularity = Global("popularity", prior, plate=self.count, start=Gamma(*jnp.ones(2)))
+        proportions = Local("proportions", Dirichlet, concentration=popularity)
         return popularity, *self._words(x, proportions)

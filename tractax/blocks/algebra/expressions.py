@@ -126,7 +126,7 @@ class Expression(Operand):
         return self.kind is None and all(gate.after for gate in self.gates())
 
     def read(self, scope: Scope) -> Any:
-        """A belief if it is a block's, and otherwise the value, with random parts at their means."""
+        """A belief if it is a block's; otherwise the value, with random parts at their means."""
         return self.moments(scope, len(self.shape)).mean
 
     def moments(self, scope: Scope, rank: int, full: bool = False) -> Moments:
@@ -184,7 +184,7 @@ class Name(Expression):
 
 
 class Constant(Expression):
-    value: Array
+    value: Any
 
     def read(self, scope: Scope) -> Array:
         return jnp.expand_dims(self.value, range(scope.lead))

@@ -20,7 +20,7 @@ _FEW = 32
 
 
 class Choice(Conditional):
-    """Its arguments are the probabilities and, for a multinomial, the count unless each row has its own.
+    """Its arguments are the probabilities and, unless the data shows it, a multinomial's count.
 
     The log density is the counts times the logarithms, so the probabilities may be any expression
     that has `logs`.
@@ -41,7 +41,10 @@ class Choice(Conditional):
     def bound(self, scope: Scope) -> Bound:
         logs, probe = self._logs(scope), jnp.zeros(())
         if self.child.kind:
-            values, probe = self._latent(scope, logs), self.own_probe(scope, logs, self.laid_child(scope))
+            values, probe = (
+                self._latent(scope, logs),
+                self.own_probe(scope, logs, self.laid_child(scope)),
+            )
         elif scope.predicts:
             member, probs = self.member(scope), self.arguments[0]
             compound = probs if probs.kind is Dirichlet and member._known() else None
@@ -65,7 +68,9 @@ class Choice(Conditional):
         child = scope.values[self.name].probed(None)
         if child.value is not None:
             child = self.laid_child(scope).probed(None)
-            return _matched(child.statistics(), logs, ()) + child.family._log_base_measure(child.value)
+            return _matched(child.statistics(), logs, ()) + child.family._log_base_measure(
+                child.value
+            )
         # The base measure cancels that in the entropy.
         counts, own = (
             states_first(scope.laid(self.child.led(scope, x), self.rank, self.rank))
@@ -79,9 +84,14 @@ class Choice(Conditional):
         if self.family is Categorical and logs.shape[-1] > _FEW:
             values = jnp.take_along_axis(logs, x[..., None].astype(int), -1, mode="clip")[..., 0]
             return jnp.where(counted == 0, 0, values * counted)
-        counts = jnp.stack([x, 1 - x], axis=-1) if self.family is Bernoulli else member._statistics(x)
+        counts = (
+            jnp.stack([x, 1 - x], axis=-1) if self.family is Bernoulli else member._statistics(x)
+        )
         # Summed over the plate too, a mixture's densities are one matrix product.
-        axes, base = scope.ungated(self.rank), jnp.where(counted == 0, 0, member._log_base_measure(x))
+        axes, base = (
+            scope.ungated(self.rank),
+            jnp.where(counted == 0, 0, member._log_base_measure(x)),
+        )
         return _matched(counts * counted[..., None], logs, axes) + base.sum(axes, keepdims=True)
 
     def _logs(self, scope: Scope) -> Vector:

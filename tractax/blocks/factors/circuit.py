@@ -136,10 +136,10 @@ class Structured(Conditional):
             belief, queries.sample(key, self.circuit, self._evidence(belief.soft), ())[0]
         )
 
-    def at_point(self, belief: Tilted, states: Array) -> Tilted:
+    def at_point(self, belief: Tilted, value: Array) -> Tilted:
         owners = self.domain.owners
         own = np.arange(len(owners)) - self.domain.starts[owners]
-        return Tilted(belief.soft, (states[..., owners] == own).astype(float), states.astype(float))
+        return Tilted(belief.soft, (value[..., owners] == own).astype(float), value.astype(float))
 
     def shown(self, belief: Tilted) -> Any:
         if belief.value is not None:

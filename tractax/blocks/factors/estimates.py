@@ -1,7 +1,7 @@
-"""Point estimates of a family's parameters, for the families that have no conjugate prior in closed form.
+"""Point estimates, for the families that have no conjugate prior in closed form.
 
-`exp(η·s - n A(η))` is conjugate to any family. Its normaliser is unknown, but its peak is the member
-whose mean parameters are `s / n`.
+`exp(η·s - n A(η))` is conjugate to any family. Its normaliser is unknown, but its peak is the
+member whose mean parameters are `s / n`.
 """
 
 import dataclasses

@@ -84,6 +84,10 @@ class Factor(eqx.Module):
         weights = scope.weights if self.is_local else jnp.ones(1)
         return scope.forked(self.name).but(gates=self.gates(), weights=weights)
 
+    def guesses(self, scope: Scope, scale: Array) -> dict[str, Statistics]:
+        """Messages to start some global blocks from, given `1 / scale` of the rows."""
+        return {}
+
     def check(self, scope: Scope) -> None:
         """Refuse what only tracing can show."""
 
@@ -161,7 +165,7 @@ class Conditional(Factor, Operand):
         )
 
     def observed(self, scope: Scope, member: Family) -> tuple[Value, Floats]:
-        """Harmless values, and how much each counts: zero for a gap, and NaN outside the support."""
+        """Harmless values, and how much each counts: zero for a gap, NaN outside the support."""
         x = self.laid_child(scope)
         inside, harmless = supported(member, x)
         return harmless, jnp.where(inside, 1, jnp.where(gaps_in(member, x).all, 0, jnp.nan))
@@ -170,7 +174,7 @@ class Conditional(Factor, Operand):
         """`E log member - E log q`, and a probe for the member's natural parameters."""
         child, member = self.laid_child(scope), source_of(member)
         if child.value is None:
-            return -child.family._kl(member), self.own_probe(scope, child.natural(member), child)
+            return -child.divergence(member), self.own_probe(scope, child.natural(member), child)
         values = member._log_prob(child.value)
         if scope.draws and issubclass(self.family, Image):
             image = self.family._of(member)
@@ -243,7 +247,8 @@ class Conditional(Factor, Operand):
     def __repr__(self) -> str:
         role = "Observed" if not self.child.kind else "Local" if self.child.local else "Global"
         plate = [f"plate={self.child.plate}"] * bool(self.child.plate)
-        return f"{role}({', '.join([repr(self.name), self.family.__name__, *map(repr, self.arguments), *plate])})"
+        parts = repr(self.name), self.family.__name__, *map(repr, self.arguments), *plate
+        return f"{role}({', '.join(parts)})"
 
 
 _image = compiled(lambda kind, source: kind._of(source), static_argnums=0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -150,11 +150,11 @@ class Nonconjugate(_Function):
             def value(x: Expression) -> Floats:
                 if not x.kind:
                     return x.read(scope)
-                mean, variance = x.moments(scope, 0)
-                certain = ~(variance > 0)  # pyright: ignore[reportOptionalOperand]
+                mean, variance = cast(tuple[Floats, Floats], x.moments(scope, 0))
+                certain = ~(variance > 0)
                 return mean + node * jnp.where(
                     certain, 0, jnp.sqrt(jnp.where(certain, 1, variance))
-                )  # pyright: ignore
+                )
 
             return self._applied(scope, list(map(value, self.arguments)))
 

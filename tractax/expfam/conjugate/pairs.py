@@ -30,7 +30,6 @@ from tractax.expfam.families.normal_wishart import (
 from tractax.expfam.families.poisson import Poisson
 from tractax.expfam.families.wishart import InverseWishart, Wishart
 from tractax.expfam.family import Family
-from tractax.expfam.image import Image
 from tractax.expfam.numerics.basics import Floats, over_excess, safe_log
 from tractax.expfam.numerics.matrices import inverse
 from tractax.expfam.numerics.vectors import Vector
@@ -88,14 +87,14 @@ def _moments_of_gamma(prior: Gamma, concentration: Floats | float = 1.0) -> tupl
     return mean, over_excess(mean**2 * excess, prior.concentration - 2)
 
 
-def _through(image: type[Image], pair: Pair) -> Pair:
+def _through(image: Any, pair: Pair, over: str | None = None) -> Pair:
     """The pair for a change of variable of the likelihood."""
 
     def source(seen: Seen) -> Seen:
         return seen._replace(x=seen.member._backward(seen.x), member=seen.member._source())
 
     return Pair(
-        "scale" if image is InverseGamma else "loc" if image is VonMises else pair.over,
+        over or pair.over,
         pair.known,
         lambda theta, **known: image._of(pair.likelihood(theta, **known)),
         (increment := pair.increment) and (lambda seen: increment(source(seen))),
@@ -186,7 +185,7 @@ PAIRS: dict[type[Family], dict[type[Family], Pair]] = {
         )
     },
     Gamma: {Gamma: _RATE},
-    InverseGamma: {Gamma: _through(InverseGamma, _RATE)},
+    InverseGamma: {Gamma: _through(InverseGamma, _RATE, "scale")},
     InverseGaussian: {
         Gamma: Pair(
             "concentration",
@@ -230,7 +229,7 @@ PAIRS: dict[type[Family], dict[type[Family], Pair]] = {
             update=updates.update_both,
         ),
     },
-    VonMises: {VonMises: _through(VonMises, _DIRECTION)},
+    VonMises: {VonMises: _through(VonMises, _DIRECTION, "loc")},
     VonMisesFisher: {VonMisesFisher: _DIRECTION},
     Wishart: {
         InverseWishart: Pair(

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from tractax.core.arrays import stored
 from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.matrices import Matrix, apply, outer, symmetric, whitener
 from tractax.expfam.numerics.vectors import Vector
 
 _UNROLLED = 32
 """Up to so many squares, a CPU adds them faster one by one."""
-_stored = lax.optimization_barrier
-"""XLA would otherwise compute the array anew for each entry of the next, or leave its fast kernels."""
 
 
 def is_grid(centres: Vector, x: Vector) -> bool:
@@ -32,21 +31,21 @@ def mahalanobis(matrices: Matrix, centres: Vector, x: Vector) -> Float[Array, "*
     (offsets, columns), size = _measured(centres, x), x.shape[-1]
     factors = jnp.broadcast_to(whitener(matrices), (*centres.shape, size)).reshape(-1, size, size)
     affine = jnp.concatenate([factors, -apply(factors, offsets)[..., None]], axis=-1)
-    whitened = _stored(affine.swapaxes(0, 1).reshape(-1, size + 1) @ columns)
+    whitened = stored(affine.swapaxes(0, 1).reshape(-1, size + 1) @ columns)
     if size <= _UNROLLED:
         squares = reduce(jnp.add, [part**2 for part in jnp.split(whitened, size)])
     else:
         squares = (whitened.reshape(size, len(factors), -1).swapaxes(0, 1) ** 2).sum(axis=1)
-    return _stored(squares).reshape(*centres.shape[:-2], -1)
+    return stored(squares).reshape(*centres.shape[:-2], -1)
 
 
 def sums(weights: Floats, centres: Vector, x: Vector) -> tuple[Vector, Matrix]:
     """The weighted sums over rows of `x - centre`, and of its outer products."""
     (offsets, columns), size = _measured(centres, x), x.shape[-1]
-    weights = _stored(weights.reshape(math.prod(centres.shape[:-1]), 1, -1))
+    weights = stored(weights.reshape(math.prod(centres.shape[:-1]), 1, -1))
     weighted = (weights * (columns[:size] - offsets[..., None])).reshape(-1, x.shape[-2])
     first = weighted.sum(axis=-1).reshape(offsets.shape)
-    second = (weighted @ _stored(columns[:size].T)).reshape(-1, size, size)
+    second = (weighted @ stored(columns[:size].T)).reshape(-1, size, size)
     second = symmetric(second - outer(first, offsets))
     return first.reshape(centres.shape), second.reshape(*centres.shape, size)
 
@@ -56,4 +55,4 @@ def _measured(centres: Vector, x: Vector) -> tuple[Float[Array, "K D"], Float[Ar
     centres, x = centres.reshape(-1, x.shape[-1]), x.reshape(-1, x.shape[-1])
     nearest = jnp.argmin(abs(centres), axis=0, keepdims=True)
     zero = lax.stop_gradient(jnp.take_along_axis(centres, nearest, axis=0))
-    return centres - zero, _stored(jnp.concatenate([(x - zero).T, jnp.ones((1, len(x)), x.dtype)]))
+    return centres - zero, stored(jnp.concatenate([(x - zero).T, jnp.ones((1, len(x)), x.dtype)]))

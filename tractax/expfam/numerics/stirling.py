@@ -107,6 +107,21 @@ def digamma(a: Floats) -> Floats:
     return jnp.log(a) - spread(a)
 
 
+def plain_digamma(a: Floats) -> Floats:
+    """For singles. No quotient is used twice, so XLA makes one loop of it, and not ten."""
+    z = a + 4
+    series = (0.5 + (1 / 12 - (1 / 120 - 1 / 252 / (z * z)) / (z * z)) / z) / z
+    return jnp.log(z) - series - (1 / a + 1 / (a + 1) + 1 / (a + 2) + 1 / (a + 3))
+
+
+def plain_log_gamma(a: Floats) -> Floats:
+    """Likewise."""
+    z = a + 4
+    series = (1 / 12 - (1 / 360 - 1 / 1260 / (z * z)) / (z * z)) / z
+    shift = jnp.log(a * (a + 3)) + jnp.log((a + 1) * (a + 2))
+    return (z - 0.5) * jnp.log(z) - z + LOG_2PI / 2 + series - shift
+
+
 def inverse_digamma(y: Floats) -> Floats:
     # softplus(-ψ(a)) is within 5% of 1 / a.
     target = jnp.logaddexp(0, -y)

@@ -58,7 +58,7 @@ def refuse_data(model: Model, batch: Batch, numbers: Any = None) -> None:
         for strip, entry in first_of(~np.asarray((bags.counts >= 0) & (bags.counts < np.inf))):
             raise EvidenceError(
                 f"row {_number(numbers, bags.owners[strip])} of {name!r} holds "
-                f"{bags.counts[strip, entry]} in column {bags.words[strip, entry]}, which is no count"
+                f"{bags.counts[strip, entry]} in column {bags.words[strip, entry]}, not a count"
             )
     for factor in model.factors:
         for part in (part for x in factor.arguments for part in x.parts()):

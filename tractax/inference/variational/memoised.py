@@ -12,13 +12,13 @@ from tractax.blocks.data import Batch
 from tractax.blocks.model import Model
 from tractax.core.errors import QueryError, listing
 from tractax.expfam.family import Statistics
-from tractax.inference.variational.methods import Info, Method, State
+from tractax.inference.variational.method import Info, Method, State
 from tractax.inference.variational.passes import Messages, from_priors, over_rows
 from tractax.inference.variational.updates import moved
 
 
 class Memory(NamedTuple):
-    """For each batch, its messages about the current origins, and its bound at the current beliefs."""
+    """Each batch's messages about the current origins, and its bound at the current beliefs."""
 
     messages: Messages
     bounds: Float[Array, " batches"]
@@ -64,7 +64,7 @@ class Memoised(Method):
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Info]:
         model, memory, slot = state.model, state.memory, state.step % self._count()
-        rows = over_rows(model, batch, state.key, state.free)
+        rows = over_rows(model, batch, state.key, state.free, sweeps=self.sweeps)
         # Local blocks that start afresh may end below where they were, and then those stand.
         stays = (rows.total < memory.bounds[slot]) & model._iterates
         memory = jax.tree.map(

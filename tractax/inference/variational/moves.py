@@ -13,7 +13,8 @@ from tractax.core.errors import ModelError
 from tractax.expfam.families.dice import Categorical
 from tractax.expfam.numerics.basics import select
 from tractax.expfam.numerics.roots import iterate
-from tractax.inference.variational.methods import CoordinateAscent, Info, Method, State
+from tractax.inference.variational.ascent import CoordinateAscent
+from tractax.inference.variational.method import Info, Method, State
 from tractax.inference.variational.passes import from_priors, over_rows
 from tractax.inference.variational.seeding import clusters
 from tractax.inference.variational.start import gated_data, refitted, started
@@ -22,7 +23,7 @@ Shares = Float[Array, "rows K"]
 """How much of each row each component explains, with the larger components first."""
 
 _PIECES = 8
-"""A large birth makes so many components of one. Two halves of a crowd may fit no better than one."""
+"""A large birth makes so many of one. Two halves of a crowd may fit no better than the whole."""
 _ASCENTS = 12
 _IN_USE = 0.5
 """Rows that a component must explain in order to count."""
@@ -60,11 +61,13 @@ class BirthMerge(Method):
     ) -> Model:
         if not gated_data(model, model._scope(batch, key)):
             raise ModelError(
-                "BirthMerge takes a mixture, whose local block selects the parameters of an Observed"
+                "BirthMerge takes a mixture, whose local block selects an Observed's parameters"
             )
         return started(key, model, batch, scale, fixed, one=True)
 
-    def _memory(self, *_: Any) -> Search:
+    def _memory(
+        self, model: Model, batch: Batch, free: tuple[str, ...], key: PRNGKeyArray
+    ) -> Search:
         return Search(jnp.zeros((), jnp.int32), jnp.array(False))
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Info]:

@@ -24,8 +24,6 @@ Beliefs = dict[str, Any]
 Messages = dict[str, Statistics]
 """For each block, natural parameters about its origin."""
 
-SWEEPS = 25
-"""The most updates of each local block in a pass, where they depend on each other."""
 _TOLERANCE = 1e-3
 _ENTRIES = {"cpu": 2**20}
 """Numbers in a tile's largest array: on a CPU, about what its cache holds."""
@@ -54,13 +52,14 @@ def over_rows(
     *,
     held: bool = False,
     keep: bool = False,
-    sweeps: int = SWEEPS,
+    sweeps: int = 1,
     **flags: bool,
 ) -> Pass:
     """Args:
     names: The global blocks that want messages. No two may share a factor.
     local: Beliefs that the new ones must be no worse than or, if drawn, that they follow.
     held: Whether to take those as they are.
+    sweeps: The most updates of each local block, where they depend on each other.
     flags: For the `Scope`.
     """
     factors = [f for f in model.factors if f.is_local]

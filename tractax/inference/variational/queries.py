@@ -24,7 +24,7 @@ from tractax.expfam.numerics.basics import Shape
 from tractax.inference.variational.faults import refuse_data
 from tractax.inference.variational.passes import from_priors, over_rows
 
-_SWEEPS = 500
+_SWEEPS = 200
 _DRAWS_AT_ONCE = 1024
 
 
@@ -152,7 +152,9 @@ def _checked(result: Array, model: Model, batch: Batch) -> Array:
 @compiled
 def row_scores(model: Model, batch: Batch) -> Float[Array, " rows"]:
     """Each row's log probability, or a bound on it where that is not exact."""
-    return over_rows(model, batch, jax.random.key(0), predicts=not why_inexact(model)).rows
+    return over_rows(
+        model, batch, jax.random.key(0), sweeps=_SWEEPS, predicts=not why_inexact(model)
+    ).rows
 
 
 @compiled

@@ -13,10 +13,10 @@ _NORMAL_GAP = 3.15
 """The median gap between quantiles of a standard normal, times their number."""
 
 
-def evenly(rows: int, count: int) -> Int[Array, " count"]:
+def evenly(rows: int, count: int) -> Int[np.ndarray, " count"]:
     """Rows from all over the data, in a pattern that follows no period of it."""
     if rows <= count:
-        return jnp.arange(rows)
+        return np.arange(rows)
     return ((np.arange(count) + np.arange(count) * GOLDEN % 1) * (rows / count)).astype(np.int32)
 
 

@@ -33,22 +33,26 @@ def started(
     fixed: Collection[str],
     one: bool = False,
 ) -> Model:
-    """The global blocks that have no `start`, given guesses of the rest. `one` cluster may be asked."""
+    """The global blocks that have no `start`, given guesses of the rest, or `one` cluster."""
     model = model._believing(with_first_beliefs(model._global_blocks, model._scope(None, key)))
     if model._local_blocks and batch.rows > _SAMPLE and not batch.bags:
         rows = evenly(batch.rows, _SAMPLE)
         scale *= batch.rows / _SAMPLE
-        batch = Batch(
-            *jax.tree.map(lambda x: x[rows], (batch.columns, batch.weights)),
-            batch.size,
-            batch.complete,
-        )
+        columns, weights = jax.tree.map(lambda x: x[rows], (batch.columns, batch.weights))
+        batch = Batch(columns, weights, batch.size, batch.complete)
     free = [
         b.name
         for b in model._global_blocks
         if b.start is None and b.name not in {*fixed, *model._nonconjugate}
     ]
     scope, local, symmetric = model._scope(batch, key), {}, _symmetric(model).intersection(free)
+    for factor in model.factors:
+        for name, guess in factor.guesses(factor.within(scope), scale).items():
+            if name in free:
+                free.remove(name)
+                model = moved(model, {name: model.beliefs[name].natural() + guess})[0]
+    if not free:
+        return model
     for block in model._blocks.values():
         own = forked(key, block.name)
         if block.child.local:
@@ -61,11 +65,10 @@ def started(
         if any(model._blocks[parent].start is not None for parent in model._blocks[name].latent()):
             continue  # its draw is better than a guess
         weights = jnp.repeat(batch.weights, len(x) // batch.rows)
-        labels = (
-            jnp.zeros(len(x), int)
-            if one
-            else clusters(forked(key, selector.text), x, weights, selector.states)
-        )
+        labels = jnp.zeros(len(x), int)
+        if not one:
+            labels = clusters(forked(key, selector.text), x, weights, selector.states)
+            labels = _matched(labels, weights, selector, scope.believing(local))
         local[name] = _labelled(local[name], selector, labels.reshape(batch.rows, *selector.plate))
     return refitted(model, batch, local, scale, sorted(free, key=symmetric.__contains__), key)
 
@@ -78,7 +81,7 @@ def refitted(
     names: list[str],
     key: PRNGKeyArray,
 ) -> Model:
-    """These global blocks given the local ones; twice, since the first moves the origins to the data."""
+    """These global blocks given the local ones; twice, as the first brings their origins near."""
 
     def refit(_: Array, beliefs: Beliefs) -> Beliefs:
         fitted = model._believing(beliefs)
@@ -94,7 +97,7 @@ def refitted(
 
 
 def gated_data(model: Model, scope: Scope) -> dict[str, tuple[Any, Float[Array, "items D"]]]:
-    """For each local selector of an observed column's parameters, what each of its members explains."""
+    """For each local selector of an observed column's parameters, the data that it explains."""
     found: dict[str, tuple[Expression, list[Array]]] = {}
     for factor in model.factors:
         if isinstance(factor, Conditional) and not factor.child.kind:
@@ -141,6 +144,13 @@ def _leaning(point: Any) -> Any:
         return Belief(point.family)
     lean = 2 * point.value - 1 if isinstance(point.family, Bernoulli) else point.statistics()
     return point.at(point.natural() + 8 * lean)
+
+
+def _matched(labels: Array, weights: Array, selector: Any, scope: Scope) -> Array:
+    """Renumbered, so that the larger clusters take the states that were drawn more often."""
+    drawn = selector.choice(scope)[0].reshape(-1, selector.states).sum(axis=0)
+    sizes = jnp.zeros(selector.states).at[labels].add(weights)
+    return jnp.argsort(drawn)[jnp.argsort(jnp.argsort(sizes))][labels]
 
 
 def _labelled(point: Any, selector: Any, labels: Array) -> Any:

@@ -1,0 +1,64 @@
+"""Stochastic variational inference (Hoffman, Blei, Wang and Paisley 2013)."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from tractax.blocks.data import Batch
+from tractax.blocks.model import Model
+from tractax.core.errors import QueryError
+from tractax.core.evidence import is_known
+from tractax.inference.variational.method import SWEEPS, Method, Proposal, State
+
+
+def _decay(step: Array) -> Array:
+    return (step + 2.0) ** -0.6
+
+
+class SVI(Method):
+    """Stochastic variational inference. `info.objective` is an unbiased estimate of the ELBO.
+
+    Each step moves the global blocks along the natural gradient that one batch gives. Its cost and
+    the size of the state do not depend on `rows`.
+
+    Args:
+        rows: How many there are in all. `tx.fit` finds this itself, unless the data is a stream.
+        step_size: Between 0 and 1: a number, or an Optax schedule. The default is `(t + 2)^-0.6`.
+    """
+
+    rows: Any
+    step_size: Any
+    _batched: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        rows: int | None = None,
+        step_size: float | Callable[[Any], Any] = _decay,
+        *,
+        sweeps: int = SWEEPS,
+    ) -> None:
+        if rows is not None and is_known(rows) and not rows >= 1:
+            raise QueryError(f"rows must be the number of rows in all the data, not {rows!r}")
+        first: Any = step_size(0) if callable(step_size) else step_size
+        if is_known(first) and not 0 <= first <= 1:
+            raise QueryError(f"step_size must be between 0 and 1, not {float(first):g}")
+        self.sweeps = sweeps
+        self.rows = None if rows is None else rows * 1.0
+        self.step_size = jax.tree_util.Partial(step_size) if callable(step_size) else step_size
+
+    def _scale(self, batch: Batch) -> Array:
+        if self.rows is None:
+            raise QueryError("SVI needs rows=, the number of rows in all the data")
+        return self.rows / batch.size
+
+    def _key(self, state: State, colour: int) -> PRNGKeyArray:
+        return jax.random.fold_in(state.key, state.step)
+
+    def _rate(self, state: State, batch: Batch, proposal: Proposal) -> Array:
+        size: Any = self.step_size(state.step) if callable(self.step_size) else self.step_size
+        return size * batch.size / batch.rows  # a short last batch says less
+
+    def _memory(self, model: Model, batch: Batch, free: tuple[str, ...], key: PRNGKeyArray) -> None:
+        return None
