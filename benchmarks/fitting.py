@@ -1,5 +1,6 @@
 """Models made of blocks, against scikit-learn, gensim and NumPyro."""
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -58,7 +59,7 @@ def _iteration_seconds(estimator: Callable[[int], Any], x: np.ndarray) -> float:
     ]
 )
 def mixtures(case: str, peers: bool) -> Figures:
-    """Milliseconds for an iteration of a variational Gaussian mixture: rows, columns, components."""
+    """Milliseconds for an iteration of a Gaussian mixture: rows, columns, components."""
     covariance, *sizes = case.split()
     rows, size, count = map(int, sizes)
     x = mixture_rows(rows, size, count)
@@ -254,9 +255,9 @@ _SETTINGS = [
 ]
 
 
-@suite(lambda: _SETTINGS if workloads.data("real", "ap.npz").exists() else [])
+@suite(lambda: _SETTINGS if os.environ.get("TRACTAX_DATA") else [])
 def topics(case: str, peers: bool) -> Figures:
-    """LDA with 50 topics on the AP corpus, over three seeds: library, batch, updates of a document."""
+    """LDA with 50 topics on the AP corpus: library, batch, most updates of a document."""
     (library, size, sweeps), corpus = case.split(), Corpus()
     counts: Any = corpus.train
     if library != "Tractax" and not peers:
@@ -280,7 +281,7 @@ def topics(case: str, peers: bool) -> Figures:
 
 @suite(lambda: ["100000", "1000000", "10000000"])
 def streams(case: str, peers: bool) -> Figures:
-    """One pass of SVI over a stream of so many rows: 16 columns, 20 components, batches of 1,000."""
+    """One pass of SVI over a stream of rows: 16 columns, 20 components, batches of 1,000."""
     pool = mixture_rows(50_000, 16, 20)
 
     def batches(rows: int) -> Iterator[np.ndarray]:
@@ -368,7 +369,7 @@ def fits(case: str, peers: bool) -> Figures:
 
 @suite(lambda: ["1000", "100000"])
 def fit_interfaces(case: str, peers: bool) -> Figures:
-    """Milliseconds for a step of the 16 x 20 Gaussian mixture on so many rows, and for the verbs."""
+    """Milliseconds for a step of the 16 x 20 Gaussian mixture on so many rows, and for verbs."""
     x, method = mixture_rows(int(case), 16, 20), CoordinateAscent()
     state, table, rows = (
         method.init(KEY, models.GaussianMixture(20), x),

@@ -24,6 +24,7 @@ w = Global("w", ef.MultivariateNormal(np.zeros(2), np.eye(2)))
 entries = Global("entries", ef.Normal(0, 1), plate=2)
 tau = Global("tau", ef.Gamma(1, 1))
 z = Local("z", ef.Categorical([0.5, 0.5]))
+c = Local("c", ef.Bernoulli(0.5), plate=2)
 x = Input("x", 2)
 states = Local("states", tx.compile(tx.models.asia()))
 
@@ -44,6 +45,21 @@ REFUSED = {
     "scale must be": lambda: Observed("f", ef.Normal, loc=entries[z], scale=-1),
     "do not broadcast": lambda: Observed("f", ef.Normal, loc=entries, scale=1, plate=3),
     "start must be a Gamma": lambda: Global("f", ef.Gamma(1, 1), start=ef.Normal(0, 1)),
+    "uses 'c' twice": lambda: Observed(
+        "f", ef.Normal, loc=entries[c[[0, 1]]] + constant([0, 1])[c[[1, 0]]], scale=1
+    ),
+    "uses 'states' twice, so": lambda: Nonconjugate(
+        "f", jnp.multiply, entries[states["tub"]], entries[states["lung"]]
+    ),
+    "Dirichlet is not conjugate": lambda: Observed(
+        "f", ef.Dirichlet, concentration=Global("a", ef.Gamma(1, 1), plate=2)
+    ),
+    "no block can select it": lambda: Local(
+        "f", ef.Binomial, total_count=constant([2, 9])[z], probs=0.5
+    ),
+    "not affine in the statistics of 'z'": lambda: Model(
+        z, Term("f", lambda z, x: x[z.argmax()], z, x)
+    ),
     "z is discrete": lambda: Nonconjugate("f", jnp.sin, z),
     "conjugate to Dirichlet blocks": lambda: Admixture("f", w, np.eye(2)),
     "must be observed": lambda: Local("f", ef.Gamma, Estimated("e", ef.Gamma(1, 1))),

@@ -184,6 +184,31 @@ def test_a_circuit_gives_the_exact_posterior_of_its_variables():
     )
 
 
+def test_log_prob_is_exact_or_refused():
+    rate, x = Local("rate", ef.Gamma(2, 1)), np.array([[0, 1, 0], [9, 7, 8]])
+    found = tx.log_prob(Model(rate, Observed("x", ef.Poisson, rate, plate=3)), x)
+    together = stats.nbinom(2, 1 / 4).logpmf(x.sum(axis=1))
+    assert_allclose(
+        found, together + stats.multinomial.logpmf(x, x.sum(axis=1), [1 / 3] * 3), rtol=1e-5
+    )
+    fractions = Global("fractions", ef.Beta(1, 1), plate=2, start=ef.Beta(1, 1))
+    model = Model(fractions, Observed("x", ef.Multinomial, probs=tx.blocks.sticks(fractions)))
+    with pytest.raises(tx.QueryError, match="cannot integrate out 'fractions'"):
+        tx.log_prob(CoordinateAscent().init(KEY, model, x).model, x)
+    with pytest.raises(tx.QueryError, match="total_count"):
+        tx.sample(KEY, model)
+
+
+def test_selected_blocks_that_are_not_conjugate_are_set_apart():
+    w, z = Global("w", ef.Normal(3, 3), plate=2), Local("z", ef.Categorical([0.5, 0.5]))
+    model = Model(w, z, Nonconjugate("f", lambda w, x: -((w - x) ** 2) / 2, w[z], Input("x")))
+    assert_allclose(
+        sorted(run(CoordinateAscent(), model, np.tile([-1.0, 7.0], 20), 10)[0].model["w"].loc),
+        [-1, 7],
+        atol=0.05,
+    )
+
+
 def test_memoised_steps_give_the_whole_elbo_and_the_optimum_of_ascent():
     rng = np.random.default_rng(5)
     x = np.float32(1e3 + rng.normal(size=(90, 2)) + 3 * rng.integers(2, size=(90, 1)))

@@ -80,6 +80,26 @@ def test_held_out_rows_choose_the_model():
     assert_allclose(fit.model["rate"].mean, 7, atol=0.2)
 
 
+def test_a_regression_far_from_zero_is_right_or_not_converged():
+    spread, noise = Global("spread", ef.Gamma(1, 1)), Global("noise", ef.Gamma(1, 1))
+    level, slope = (
+        Global("level", ef.Normal, loc=0, precision=spread),
+        Global("slope", ef.Normal(0, 10)),
+    )
+    model = Model(
+        spread,
+        noise,
+        level,
+        slope,
+        Observed("y", ef.Normal, loc=Input("x") * slope + level, precision=noise),
+    )
+    x, e = np.random.default_rng(1).normal(size=(2, 500))
+    fit = tx.fit(model, {"x": x, "y": 1e4 + 2 * x + e / 2})
+    assert fit.converged
+    assert_allclose(fit.model["slope"].loc, 2, atol=0.1)
+    assert not tx.fit(model, {"x": x + 500, "y": 2 * x + e / 2}, passes=100).converged
+
+
 def test_misuse():
     for data, options, reason in [
         (pieces(), {}, "a stream of batches needs"),

@@ -107,6 +107,18 @@ def test_a_family_with_no_conjugate_prior_gets_its_most_likely_members():
     assert_allclose(
         sorted(found.concentration), [stats.gamma.fit(x, floc=0)[0] for x in parts], rtol=0.05
     )
+    with pytest.raises(tx.ModelError, match=r"'components'.*too narrow"):
+        tx.fit(Mixture(ef.Gamma, 2), 1e4 + np.concatenate(parts) / 10)
+
+
+def test_scales_far_apart_are_told_apart():
+    x = np.random.default_rng(2).gamma(20, np.repeat([1, 10, 100], 100))
+    assert_allclose(tx.fit(Mixture(ef.Gamma, 3), x).model.sizes, 100, atol=1)
+
+
+def test_a_column_that_singles_would_lose_is_refused():
+    with pytest.raises(tx.EvidenceError, match=r"at \[1\] varies too little"):
+        tx.fit(GaussianMixture(3), blobs()[0] + [0, 1.7e9, 0])
 
 
 def test_counts_have_a_compound_predictive():
@@ -156,6 +168,7 @@ def test_a_dirichlet_process_finds_how_many_clusters_there_are():
         rng, count = np.random.default_rng(seed), 2 + seed % 6
         centres = 10.0 * np.stack(np.divmod(rng.permutation(9)[:count], 3), axis=1)
         x = centres[rng.integers(count, size=ROWS)] + rng.normal(size=(ROWS, 2))
+        x = x.round() if seed % 2 else x
         fit = tx.fit(
             GaussianMixture(DirichletProcess(), truncation=12),
             x,

@@ -1,7 +1,7 @@
 """Models made of blocks and the factors that join them, for `tx.fit` and `tx.inference`."""
 
 from tractax.blocks.algebra.expressions import expression as constant
-from tractax.blocks.algebra.probabilities import outer, sticks
+from tractax.blocks.algebra.probabilities import outer, sparse, sticks
 from tractax.blocks.declare import Estimated, Global, Input, Local, Observed
 from tractax.blocks.factors.admixture import Admixture
 from tractax.blocks.factors.terms import Nonconjugate, Term
@@ -21,5 +21,6 @@ __all__ = [
     "constant",
     "outer",
     "simulate",
+    "sparse",
     "sticks",
 ]

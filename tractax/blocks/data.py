@@ -11,6 +11,7 @@ import scipy.sparse
 from jax import lax
 
 from tractax.blocks.bags import Bags
+from tractax.core.arrays import first_of
 from tractax.core.errors import EvidenceError, listing, near_miss
 from tractax.core.evidence import is_known
 from tractax.core.frames import columns_of_frame, is_frame
@@ -71,14 +72,11 @@ def read_columns(
     counted: Those that are kept sparse.
     labels: The columns of the table that made up the lone one before, in their order.
     """
-    if is_frame(data):
-        table = columns_of_frame(data)
-        if len(names) == 1 and (labels or not table.keys() & names):
-            side_by_side = [
-                _numbers(column, "") for column in _named(table, labels or table).values()
-            ]
-            table = dict.fromkeys(names, np.stack(side_by_side, axis=1)) if side_by_side else {}
-        data = table
+    if is_frame(data) or (labels and isinstance(data, Mapping) and not data.keys() & names):
+        data = columns_of_frame(data) if is_frame(data) else data
+        if len(names) == 1 and data and (labels or not data.keys() & names):
+            parts = [_numbers(x, name) for name, x in _named(data, labels or data).items()]
+            data = dict.fromkeys(names, np.column_stack(parts))
     elif not isinstance(data, Mapping):
         if len(names) != 1:
             raise EvidenceError(f"the data must be a dict or a table with {listing(names)}")
@@ -125,6 +123,22 @@ def _column(data: Any, name: str, counted: bool) -> Any:
         if is_sparse
         else data
     )
+
+
+def require_resolved(columns: Columns) -> None:
+    """Refuse a column whose variation would be lost in the floats that JAX is set to."""
+    for name, x in (
+        (name, x) for name, x in columns.items() if isinstance(x, np.ndarray) and x.size
+    ):
+        sample = np.ma.masked_invalid(x[:: -(-len(x) // 512)].astype(float))
+        with np.errstate(all="ignore"):
+            error = np.sqrt(((sample.astype(jnp.result_type(float)) - sample) ** 2).mean(axis=0))
+            spread, size = sample.std(axis=0), abs(sample).mean(axis=0)
+        for place in first_of(np.ma.filled((error > spread / 20) & (spread > 1e-12 * size), False)):
+            raise EvidenceError(
+                f"the data {name!r}{f' at {place}' if place else ''} varies too little beside its "
+                "size for float32; subtract its mean, or set jax_enable_x64"
+            )
 
 
 def rows_in(columns: Columns) -> int:

@@ -13,7 +13,7 @@ from tractax.blocks.algebra.expressions import (
     is_linear,
 )
 from tractax.blocks.algebra.linear import Arithmetic
-from tractax.blocks.algebra.probabilities import holds_probabilities
+from tractax.blocks.algebra.probabilities import Sparse, holds_probabilities
 from tractax.blocks.factors.draws import PARENT, pairs_of
 from tractax.blocks.factors.estimates import Parameters
 from tractax.blocks.factors.factor import refusal
@@ -23,7 +23,6 @@ from tractax.expfam.conjugate.pairs import PAIRS
 from tractax.expfam.distribution import require
 from tractax.expfam.families.dice import Categorical, Die, Multinomial
 from tractax.expfam.families.dirichlet import Dirichlet
-from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.families.inverse_gaussian import InverseGaussian
 from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.families.normal import LogNormal, Normal
@@ -58,6 +57,9 @@ def matched(
     parent = found.get(PARENT)
     if latent and parent and (kind is InverseGaussian or isinstance(parent.kind, Parameters)):
         raise refusal(name, f"with {parent} as its parent, it must be observed")
+    for key in (key for key, declared in kind._declared().items() if declared.known and latent):
+        if key in found and found[key].gates():
+            raise refusal(name, f"its {key} chooses the family, so no block can select it")
     sets = _sets(kind)
     for key, x in found.items():
         table = x.operands[0] if isinstance(x, Pick) else x
@@ -81,7 +83,7 @@ def _is_built_in(kind: type[Family], key: str, x: Expression) -> bool:
     if kind in (Normal, LogNormal, MultivariateNormal):
         return key == "loc" and is_linear(x)
     if kind is Dirichlet:
-        return key == "concentration" and x.kind is Gamma and bool(x.plate)
+        return key == "concentration" and isinstance(x, Sparse)
     return kind in (Categorical, Multinomial) and key == "probs" and holds_probabilities(x)
 
 

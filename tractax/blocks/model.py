@@ -14,7 +14,15 @@ from jaxtyping import Array, PRNGKeyArray
 from tractax.blocks.algebra.expressions import Name
 from tractax.blocks.algebra.scope import Scope
 from tractax.blocks.bags import Bags
-from tractax.blocks.data import Batch, Columns, labels_of, packed, read_columns, weights_for
+from tractax.blocks.data import (
+    Batch,
+    Columns,
+    labels_of,
+    packed,
+    read_columns,
+    require_resolved,
+    weights_for,
+)
 from tractax.blocks.factors.admixture import Admixture
 from tractax.blocks.factors.factor import Conditional, Factor
 from tractax.core.errors import EvidenceError, ModelError, QueryError, UnknownVariable, listing
@@ -42,9 +50,7 @@ class Model(eqx.Module):
             compiled(_check).eval_shape(self)  # pyright: ignore[reportFunctionMemberAccess]
 
     def __getitem__(self, name: str) -> Any:
-        blocks = {block.name: block for block in self._global_blocks}
-        if not self.beliefs and (name in blocks or not self.factors):
-            raise QueryError(f"{name!r} has no posterior yet; take the model from tx.fit's result")
+        blocks = {block.name: block for block in self._fitted()._global_blocks}
         if name not in blocks:
             raise UnknownVariable(
                 f"{name!r} is not one of the global blocks, {listing(blocks)}; "
@@ -74,10 +80,14 @@ class Model(eqx.Module):
 
     def _meeting(self, data: Any) -> Self:
         """With what it takes from its first data on the host: the order of a table's columns."""
-        names, labels = self._names()[0], labels_of(data)
-        is_whole = labels and len(names) == 1 and names[0] not in labels
+        if self.beliefs or isinstance(data, Batch):
+            return self
+        require_resolved(self._columns(data))
+        names, labels = self._names()[0], self.labels or labels_of(data)
         return (
-            self._with(labels=labels) if is_whole and not self.labels and not self.beliefs else self
+            self._with(labels=labels)
+            if labels and len(names) == 1 and names[0] not in labels
+            else self
         )
 
     def _described(self, key: PRNGKeyArray, batch: Batch, rows: Array) -> Self:
@@ -102,6 +112,12 @@ class Model(eqx.Module):
         return self
 
     # Its structure.
+
+    def _fitted(self) -> Self:
+        if not self.factors or len(self.beliefs) < len(self.keys()):
+            name = type(self).__name__
+            raise QueryError(f"this {name} has no posterior yet; take it from tx.fit's result")
+        return self
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -139,7 +155,7 @@ class Model(eqx.Module):
         """Whether the local blocks need more than one update each, given the global ones."""
         local = {block.name for block in self._local_blocks}
         return any(
-            len(local.intersection(f.latent())) > (1 if f.settles else 0) for f in self.factors
+            len(local.intersection(f.latent())) > (1 if f.is_affine else 0) for f in self.factors
         )
 
     def _colours(self, names: Iterable[str]) -> list[list[str]]:
@@ -180,8 +196,8 @@ def _shaped(name: Name, column: Any) -> Any:
         return column
     if math.prod(shape[1:]) == math.prod(name.shape) == 1 and not isinstance(column, Bags):
         return column.reshape(-1, *name.shape)
-    wanted = ", ".join(map(str, ("rows", *name.shape)))
-    raise EvidenceError(f"the data {name.text!r} needs the shape [{wanted}], not {list(shape)}")
+    wanted, found = (", ".join(map(str, ("rows", *own))) for own in (name.shape, shape[1:]))
+    raise EvidenceError(f"the data {name.text!r} needs the shape [{wanted}], not [{found}]")
 
 
 def _arranged(factors: Sequence[Any]) -> tuple[Factor, ...]:

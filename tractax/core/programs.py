@@ -1,23 +1,46 @@
 """Asking a traced function what depends on what."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import DropVar, Jaxpr, Var
+from jax.extend.core import DropVar, Jaxpr, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import Array
 
+_STEPS = ("floor", "ceil", "round", "sign", "stop_gradient")
 _FREE = ("broadcast_in_dim", "iota")
 """Steps that cost nothing where they are used, and memory anywhere else."""
 
 
-def is_constant(function: Callable[[Any], Any], argument: Any) -> bool:
-    """Whether the result is computed without reading the argument."""
-    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
-    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-    return not any(used[len(used) - len(jax.tree.leaves(argument)) :])
+def is_affine(function: Callable[[Any], Array], argument: Any) -> bool:
+    """Whether a scalar function has no jumps, and a gradient that does not read the argument."""
+    count = len(jax.tree.leaves(argument))
+    slope, whole = (jax.make_jaxpr(f)(argument).jaxpr for f in (jax.grad(function), function))
+    used = dce_jaxpr(slope, [True] * len(slope.outvars))[1]
+    return not any(used[-count:]) and not _jumps(whole, whole.invars[-count:])
+
+
+def _jumps(jaxpr: Any, inputs: Sequence[Var]) -> bool:
+    """Whether any step without a derivative depends on these inputs."""
+    varying = set(inputs)
+    for step in jaxpr.eqns:
+        if not any(moved := [isinstance(x, Var) and x in varying for x in step.invars]):
+            continue
+        varying.update(step.outvars)
+        inner = list(jaxprs_in_params(step.params))
+        for part in inner:  # whose inputs are the last of the step's
+            if _jumps(
+                part, [x for x, on in zip(part.invars[::-1], moved[::-1], strict=False) if on]
+            ):
+                return True
+        is_whole = any(not jnp.issubdtype(x.aval.dtype, jnp.floating) for x in step.outvars)
+        if not inner and (is_whole or step.primitive.name in _STEPS):
+            return True
+    return False
 
 
 def _without_repeats(jaxpr: Jaxpr) -> tuple[list, list]:

@@ -18,6 +18,7 @@ from tractax.blocks.model import Model
 from tractax.core.arrays import is_traced
 from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.results import Fit
+from tractax.expfam import MultivariateNormal, Normal
 from tractax.inference import SVI, CoordinateAscent
 from tractax.inference.variational.faults import explain, refuse_data
 from tractax.inference.variational.memoised import Memoised
@@ -65,7 +66,7 @@ def fit(model: Model, data: Any, key: PRNGKeyArray, method: Method | None, optio
     method = (model._method() or CoordinateAscent()) if method is None else method
     if not isinstance(method, Method):
         raise QueryError(f"method must be such as tx.inference.SVI(), not {method!r}")
-    if is_traced((model, data, key)):
+    if is_traced((model, key, None if is_stream(data) else data)):
         raise QueryError(
             "tx.fit runs on the host; under jit or vmap, scan a method's init and step"
         )
@@ -81,7 +82,7 @@ def fit(model: Model, data: Any, key: PRNGKeyArray, method: Method | None, optio
         model = model._meeting(data)
         source = _in_memory(jax.random.fold_in(key, 0), model, data, method, options)
     result = _run(key, model, source, options)
-    larger = None if model.beliefs or isinstance(data, Iterator) else result.model._enlarged()
+    larger = result.model._enlarged() if isinstance(method, BirthMerge) else None
     return result if larger is None else fit(larger, data, key, method, options)
 
 
@@ -216,19 +217,21 @@ class _Judge:
             else options.tolerance
         )
         self.valid = None if options.valid is None else jax.device_put(model._read(options.valid))
+        self.recent: list[Model] = []
         self.leader, self.score, self.behind, self.scored = None, -np.inf, 0, -1
 
     def is_level(self, state: State, objectives: list[float], values: float) -> bool:
         if isinstance(self.method, BirthMerge):
-            return bool(state.memory.exhausted)
-        self.values += values
+            return self.tolerance > 0 and bool(state.memory.exhausted)
+        self.values, self.recent = self.values + values, [*self.recent[-2:], state.model]
         self.levels.append(np.mean(objectives) if isinstance(self.method, SVI) else objectives[-1])
         rounding = np.finfo(jnp.result_type(float)).eps * abs(self.levels[-1])
         gains = np.diff(self.levels[-3:])
-        return (
-            self.tolerance > 0
-            and len(gains) == 2
-            and bool((gains <= self.tolerance * self.values + rounding).all())
+        if not isinstance(self.method, SVI) and (gains < -1000 * rounding).any():
+            return False  # an objective that should rise has been lost in rounding
+        is_flat = len(gains) == 2 and (gains <= self.tolerance * self.values + rounding).all()
+        return bool(
+            is_flat and self.tolerance > 0 and (self.method._batched or not _creeps(*self.recent))
         )
 
     def has_peaked(self, state: State) -> bool:
@@ -249,6 +252,26 @@ class _Judge:
 
     def best(self, state: State) -> Model:
         return state.model if self.leader is None else self.leader
+
+
+def _creeps(*models: Model) -> bool:
+    """Whether normal blocks, in three steps running, are still far from where they are heading.
+
+    Blocks that trade off against each other move along a ridge in steps too small for the objective
+    to show. Beside local normal blocks, a ridge is a rotation that changes nothing.
+    """
+    normal = [b for b in models[0]._blocks.values() if b.family in (Normal, MultivariateNormal)]
+    if not normal or any(block.child.local for block in normal):
+        return False
+    paths = [[model.beliefs[block.name].family for model in models] for block in normal]
+    first, second = np.hstack(
+        [
+            np.diff([np.ravel(x.loc) for x in path], axis=0) / np.sqrt(np.ravel(path[-1].variance))
+            for path in paths
+        ]
+    )
+    ratio = first @ second / (first @ first) if first.any() else 0
+    return abs(second).max() * ratio > max(1 - ratio, 1e-4)  # the rest of a geometric series
 
 
 def _values_in(batch: Batch) -> float:

@@ -138,7 +138,7 @@ class MMSB(Recipe):
         ends = np.stack([sender, receiver])
         if not ((ends >= 0) & (ends % 1 == 0)).all():
             raise EvidenceError("each sender and receiver must be the number of a node, from 0")
-        nodes, ends = int(ends.max()) + 1, ends[:, link == 1].astype(int)
+        nodes, ends = int(ends.max()) + 1, ends[:, link > 0].astype(int)
         if nodes <= self.count or not ends.size:
             raise EvidenceError(
                 f"{self.count} communities need more than {nodes} nodes, and a link"

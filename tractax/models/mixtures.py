@@ -104,14 +104,12 @@ class Mixture(Recipe):
     @property
     def weights(self) -> Float[Array, " K"]:
         """The probability that a new row comes from each component."""
-        self["components"]
-        return _weights(self)
+        return _weights(self._fitted())
 
     @property
     def sizes(self) -> Float[Array, " K"]:
         """How many rows each component explains."""
-        self["components"]
-        return _sizes(self)
+        return _sizes(self._fitted())
 
     def _factors(self, key: PRNGKeyArray, x: Array, rows: Array) -> Sequence[Any]:
         x = self._as_table(x) if self.family.support.rank == 1 else x
@@ -192,14 +190,12 @@ class GaussianMixture(Mixture):
 
     @property
     def means(self) -> Float[Array, "K D"]:
-        self["components"]
-        return _typical(self)[0]
+        return _typical(self._fitted())[0]
 
     @property
     def covariances(self) -> Float[Array, "K D *D"]:
         """The inverse of each mean precision; if they are diagonal, their diagonals."""
-        self["components"]
-        return _typical(self)[1]
+        return _typical(self._fitted())[1]
 
     def _factors(self, key: PRNGKeyArray, x: Array, rows: Array) -> Sequence[Any]:
         return super()._factors(key, self._as_table(x), rows)

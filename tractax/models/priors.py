@@ -26,7 +26,7 @@ from tractax.expfam import (
     Poisson,
 )
 from tractax.expfam.fitting import weighed
-from tractax.inference.variational.seeding import centre_and_width
+from tractax.inference.variational.seeding import centre_and_width, grain
 
 _SHRUNK = 0.1
 """The prior's scatter, over a column's squared width, which overlapping clusters overstate."""
@@ -59,6 +59,8 @@ def _for_normals(x: Array, rows: Array, joint: bool) -> Family:
     centre, width = (part.reshape(x.shape[1:]) for part in centre_and_width(x.reshape(len(x), -1)))
     # The second term keeps columns that repeat each other above the rounding of so many rows.
     scatter = width**2 * (_SHRUNK + 16 * jnp.finfo(x.dtype).eps * rows)
+    # And this keeps a component from shrinking onto one value of a rounded column.
+    scatter += (grain(x.reshape(len(x), -1)) ** 2).reshape(x.shape[1:]) * rows / 100
     reach = jnp.nanmean(jnp.minimum(((x - centre) / width) ** 2, 1e12), axis=0)
     count = _SHRUNK / jnp.fmax(reach, 1)
     if joint:

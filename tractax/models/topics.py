@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from tractax.blocks import Admixture, Global, Local
+from tractax.blocks import Admixture, Global, Local, sparse
 from tractax.blocks.bags import Bags
 from tractax.expfam import Dirichlet, Gamma
 from tractax.inference import SVI
@@ -109,5 +109,5 @@ class HDP(_TopicModel):
         # Documents at first use every topic freely, so that topics are dropped only on evidence.
         prior = Gamma(self.concentration / self.count, jnp.ones(()))
         popularity = Global("popularity", prior, plate=self.count, start=Gamma(*jnp.ones(2)))
-        proportions = Local("proportions", Dirichlet, concentration=popularity)
+        proportions = Local("proportions", Dirichlet, concentration=sparse(popularity))
         return popularity, *self._words(x, proportions)

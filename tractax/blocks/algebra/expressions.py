@@ -1,7 +1,8 @@
 """Blocks, data and constants as operands, and the selection of members of a plate."""
 
 import abc
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -114,6 +115,11 @@ class Expression(Operand):
     def gates(self) -> list[Gate]:
         return [gate for operand in self.operands for gate in operand.gates()]
 
+    @property
+    def varies(self) -> bool:
+        """Whether it has a local block, other than as a selector."""
+        return any(name.kind and name.local for name in names_in(self, selectors=False))
+
     def fault(self) -> str | None:
         """Why this step has no expectation that is affine in its blocks, if it has none."""
         return None
@@ -144,7 +150,8 @@ class Expression(Operand):
         item = self.read(scope)
         if self.kind is None:
             return safe_log(item)
-        return (item.at_peak() if scope.predicts and item.value is None else item).statistics()
+        is_mean = scope.predicts and item.value is None and not self.varies
+        return (item.at_peak() if is_mean else item).statistics()
 
     @property
     def states(self) -> int | None:
@@ -203,6 +210,9 @@ class Pick(Expression):
             raise ModelError(f"{text}: only the plate of a block or of an array can be indexed")
         plate = selector.plate + source.plate[1:]
         if selector.kind is None and not selector.gates():
+            if isinstance(selector, Constant) and selector.shape and source.states:
+                # Gates are told apart by their text.
+                text = f"{source}[{_indices(selector.value)}]"
             if isinstance(selector, Constant) and (bad := outside(selector.value, *size)).any():
                 raise ModelError(f"{source} has {size[0]} members, and no {selector.value[bad][0]}")
             return Pick(text, plate, source.event, source.kind, (source, selector), None)
@@ -248,6 +258,11 @@ class Pick(Expression):
         return jax.tree.map(by_row, source)
 
 
+def _indices(array: Any) -> str:
+    array = np.asarray(array).astype(int)
+    return str(array.tolist()) if array.size <= 8 else f"<indices {zlib.crc32(array.tobytes()):x}>"
+
+
 def outside(indices: Any, size: int) -> Any:
     return ~((indices >= 0) & (indices < size) & (indices % 1 == 0))
 
@@ -269,8 +284,12 @@ def is_linear(value: Expression) -> bool:
     return value.kind in (None, Normal, MultivariateNormal)
 
 
+def distinct(gates: Iterable[Gate]) -> tuple[Gate, ...]:
+    return tuple({gate.selector.text: gate for gate in gates}.values())
+
+
 def names_in(*expressions: Expression, selectors: bool = True) -> list[Name]:
     """Each use of a block or a column. A gate is one use, however many parameters it selects."""
-    gates = {gate.selector.text: gate.selector for x in expressions for gate in x.gates()}
-    everything = [*expressions, *(gates.values() if selectors else ())]
+    gates = distinct(gate for x in expressions for gate in x.gates()) if selectors else ()
+    everything = [*expressions, *(gate.selector for gate in gates)]
     return [part for x in everything for part in x.parts() if isinstance(part, Name)]

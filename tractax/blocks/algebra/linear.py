@@ -70,6 +70,8 @@ class Dot(Arithmetic):
 
     def moments(self, scope: Scope, rank: int, full: bool = False) -> Moments:
         a, b = (operand.moments(scope, rank + 1, full=True) for operand in self.operands)
+        zeros = jnp.zeros(self.operands[1].shape * 2)  # a scalar's spread is that of every entry
+        a, b = (x if x.spread is None else Moments(x.mean, x.spread + zeros) for x in (a, b))
         mean = jnp.einsum("...i,...i->...", a.mean, b.mean)
         if full and a.spread is None and b.spread is not None:
             return Moments(mean, a.mean @ b.spread[..., 0, :, :] @ a.mean.mT)

@@ -1,4 +1,4 @@
-"""Probabilities whose logarithms are sums of the statistics of Beta and Dirichlet blocks."""
+"""Probabilities whose logarithms are sums of blocks' statistics, and their concentrations."""
 
 import math
 from typing import Any
@@ -9,6 +9,7 @@ from tractax.blocks.algebra.expressions import Expression, expression
 from tractax.blocks.algebra.scope import Scope
 from tractax.core.errors import ModelError
 from tractax.expfam.families.dirichlet import Beta, Dirichlet
+from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.numerics.vectors import Vector
 
 
@@ -29,6 +30,23 @@ class Outer(Expression):
         first, second = (operand.logs(scope) for operand in self.operands)
         logs = first[..., :, None] + second[..., None, :]
         return logs.reshape(*logs.shape[:-2], -1)
+
+
+class Sparse(Expression):
+    def read(self, scope: Scope) -> Any:
+        return self.operands[0].read(scope)
+
+
+def sparse(concentrations: Any) -> Expression:
+    """A plate of gamma blocks, as the concentrations of a Dirichlet whose draws are sparse.
+
+    The two are not conjugate. This asks for a lower bound that is, and that is tight only while the
+    concentrations are well below one. Their posterior is too low otherwise.
+    """
+    x = expression(concentrations)
+    if x.kind is not Gamma or not x.plate:
+        raise ModelError(f"sparse({x}) needs a Gamma block with a plate")
+    return Sparse(f"sparse({x})", x.plate, (), Gamma, (x,))
 
 
 def sticks(fractions: Any) -> Expression:

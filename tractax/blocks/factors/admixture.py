@@ -36,7 +36,7 @@ class Admixture(Factor):
     """
 
     column: Name
-    settles: ClassVar[bool] = False
+    is_affine: ClassVar[bool] = False
 
     def __init__(self, name: str, proportions: Any, topics: Any) -> None:
         self.name, self.arguments = name, (expression(proportions), expression(topics))
@@ -105,6 +105,7 @@ class Admixture(Factor):
 
         # With each vector scaled by its largest entry, a word costs products and no exponential.
         tops = held[0].max(axis=1, keepdims=True), held[1].max(axis=0)
+        tops = [jnp.where(top == -jnp.inf, 0, top) for top in tops]
         own = take(jnp.exp(held[0] - tops[0]), owners)
         words = take(_transposed(jnp.exp(held[1] - tops[1]), 0), bags.words)
         sums = jnp.where(counts == 0, 1, _applied(words, own))

@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
+from jaxtyping import PRNGKeyArray
 
 from tractax.blocks.algebra.scope import Scope
 from tractax.blocks.beliefs import dot, states_first
 from tractax.blocks.factors.factor import Bound, Conditional
+from tractax.core.errors import QueryError
 from tractax.expfam.families.coins import Bernoulli
-from tractax.expfam.families.dice import Categorical
+from tractax.expfam.families.dice import Categorical, Multinomial
 from tractax.expfam.families.dirichlet import Dirichlet
 from tractax.expfam.numerics.basics import Floats
 from tractax.expfam.numerics.vectors import Vector
@@ -32,8 +34,9 @@ class Choice(Conditional):
     def width(self) -> int:
         if self.child.kind or any(gate.selector.plate for gate in self.gates()):
             return super().width()
-        states = math.prod(gate.selector.states for gate in self.gates())
-        return max(states, math.prod(self.child.shape) * min(self.child.size or 1, _FEW))
+        return max(
+            self.gate_states(), math.prod(self.child.shape) * min(self.child.size or 1, _FEW)
+        )
 
     def member(self, scope: Scope) -> Any:
         return self._at(scope, self._logs(scope))
@@ -45,7 +48,7 @@ class Choice(Conditional):
                 self._latent(scope, logs),
                 self.own_probe(scope, logs, self.laid_child(scope)),
             )
-        elif scope.predicts:
+        elif scope.predicts and not self.arguments[0].varies:
             member, probs = self.member(scope), self.arguments[0]
             compound = probs if probs.kind is Dirichlet and member._known() else None
             return self.predicted(scope, member, compound, member._known())
@@ -53,6 +56,20 @@ class Choice(Conditional):
             values = self._observed(scope, logs)
         rows, gates = scope.reduced(values, self.rank)
         return Bound(rows, probe + gates)
+
+    def integrates(self, block: str) -> bool:
+        probs = self.arguments[0]
+        is_compound = probs.kind is Dirichlet and not self.child.kind
+        return (
+            (is_compound or self.family is not Multinomial)
+            and not probs.varies
+            and self.has_own(probs, block)
+        )
+
+    def draw(self, key: PRNGKeyArray, scope: Scope) -> Floats:
+        if self.family is Multinomial and len(self.arguments) == 1:
+            raise QueryError(f"draws of {self.name!r} need the model to give its total_count")
+        return super().draw(key, scope)
 
     def _at(self, scope: Scope, logs: Vector) -> Any:
         if self.family is Bernoulli:

@@ -75,7 +75,7 @@ class Draw(Conditional):
             (values, probe), counts = self.latent_terms(scope, member), jnp.ones(())
             child = self.laid_child(scope)
             x, own = _typical(child) if PARENT in self.given else (None, None)
-        elif scope.predicts and blur is None:
+        elif scope.predicts and not any(x.varies for x in self.arguments):
             return self.predicted(scope, member, self.given.get(PARENT), known)
         else:
             (x, counts), child, own = self.observed(scope, member), None, None
@@ -103,6 +103,12 @@ class Draw(Conditional):
                 probe += dot(self.pair.increment(seen), parent.shift)  # pyright: ignore
         rows, gates = scope.reduced(jnp.where(counts == 0, 0, values * counts), self.rank)
         return Bound(rows, probe + gates)
+
+    def integrates(self, block: str) -> bool:
+        random = [name for name, x in self.given.items() if x.kind]
+        return (
+            not self.child.kind and random == [PARENT] and self.has_own(self.given[PARENT], block)
+        )
 
     def _excess(self, parent: Belief, seen: Seen) -> Floats:
         """What the parent's uncertainty takes from the log density at its peak."""

@@ -20,6 +20,9 @@ from tractax.expfam.conjugate.updates import Seen
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.numerics.basics import Floats
 
+_UNRESOLVED = 0.05
+"""Nats of rounding in a log density, past which an estimate is refused."""
+
 Sums = tuple[Statistics, Floats]
 """Of the statistics, and of the rows."""
 
@@ -60,7 +63,10 @@ class Estimate(eqx.Module):
         return self.family._natural(), -self.family._log_partition()
 
     def is_valid(self) -> Bool[Array, "*batch"]:
-        return self.family._is_valid()
+        """And resolved: the sums are of plain statistics, which cancel in a narrow member."""
+        family = self.family
+        terms = family._dot(*jax.tree.map(abs, (family._natural(), family._mean_parameters())))
+        return family._is_valid() & ~(terms * jnp.finfo(terms.dtype).eps > _UNRESOLVED)
 
 
 class Estimation(Conditional):

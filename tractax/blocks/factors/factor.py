@@ -3,6 +3,7 @@
 import abc
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tractax.blocks.algebra.expressions import Expression, Name, Operand, names_in
+from tractax.blocks.algebra.expressions import Expression, Name, Operand, Pick, distinct, names_in
 from tractax.blocks.algebra.scope import Gate, Scope
 from tractax.blocks.beliefs import Belief, dot
 from tractax.core.errors import ModelError
@@ -42,7 +43,7 @@ class Factor(eqx.Module):
     name: str = eqx.field(static=True)
     arguments: tuple[Expression, ...]
 
-    settles: ClassVar[bool] = True
+    is_affine: ClassVar[bool] = True
     """Whether its message to a block is the same whatever is believed of that block."""
     inexact: ClassVar[str | None] = None
     """Why the factor has no exact conditionals, if it has none."""
@@ -66,19 +67,20 @@ class Factor(eqx.Module):
         return any(name.local for name in self.names())
 
     def gates(self) -> tuple[Gate, ...]:
-        return tuple({g.selector.text: g for x in self.arguments for g in x.gates()}.values())
+        return distinct(gate for x in self.arguments for gate in x.gates())
 
     def width(self) -> int:
         """About how many numbers it holds at once for each row."""
-        sizes = [
-            math.prod(part.shape)
-            for x in self.arguments
-            for part in x.parts()
-            if any(n.local and n.kind for n in names_in(part, selectors=False))
-        ]
-        return max([1, *sizes, *(math.prod(n.shape) for n in self.names() if n.local)]) * math.prod(
-            g.selector.states for g in self.gates()
-        )
+        parts = [part for x in self.arguments for part in x.parts() if part.varies]
+        shapes = [x.shape for x in (*parts, *(name for name in self.names() if name.local))]
+        return max([1, *map(math.prod, shapes)]) * self.gate_states()
+
+    def gate_states(self) -> int:
+        return math.prod(gate.selector.states for gate in self.gates())
+
+    def integrates(self, block: str) -> bool:
+        """Whether, when the scope predicts, it integrates this global block out exactly."""
+        return False
 
     def within(self, scope: Scope) -> Scope:
         weights = scope.weights if self.is_local else jnp.ones(1)
@@ -98,9 +100,17 @@ class Factor(eqx.Module):
         for part in (part for x in self.arguments for part in x.parts()):
             if fault := part.fault():
                 raise self.refuse(fault)
-        uses = Counter(name.text for name in self.names() if name.kind)
-        for block in (block for block, count in uses.items() if count > 1 and not repeats):
-            raise self.refuse(f"it uses {block!r} twice, so it is not affine in that block")
+        self.require_once(name for name in self.names() if not repeats)
+        self.require_independent_gates()
+
+    def require_independent_gates(self) -> None:
+        selectors = {name.text for gate in self.gates() for name in names_in(gate.selector)}
+        self.require_once(name for name in self.names() if name.text in selectors)
+
+    def require_once(self, names: Iterable[Name]) -> None:
+        for block, count in Counter(name.text for name in names if name.kind).items():
+            if count > 1:
+                raise self.refuse(f"it uses {block!r} twice, so it is not affine in that block")
 
 
 class Conditional(Factor, Operand):
@@ -128,8 +138,7 @@ class Conditional(Factor, Operand):
 
     def gates(self) -> tuple[Gate, ...]:
         ranks = zip(self.arguments, self.ranks(), strict=True)
-        gates = (Gate(g.selector, g.after - rank) for x, rank in ranks for g in x.gates())
-        return tuple({g.selector.text: g for g in gates}.values())
+        return distinct(Gate(g.selector, g.after - rank) for x, rank in ranks for g in x.gates())
 
     def ranks(self) -> tuple[int, ...]:
         """How many axes of each argument belong to one member of the plate."""
@@ -148,6 +157,13 @@ class Conditional(Factor, Operand):
     def laid_child(self, scope: Scope) -> Any:
         child = self.laid_block(scope, self.child)
         return child if self.child.kind else child.astype(float)
+
+    def has_own(self, parent: Expression, block: str) -> bool:
+        """Whether the parent is this block, with a member of its own for each value in a row."""
+        picks = [part for part in parent.parts() if isinstance(part, Pick)]
+        may_repeat = any((pick.gate or pick.operands[1]).plate for pick in picks)
+        is_shared = may_repeat or math.prod(parent.plate) < math.prod(self.child.plate)
+        return not is_shared and block in {x.text for x in names_in(parent, selectors=False)}
 
     def predicted(
         self, scope: Scope, member: Any, parent: Expression | None, known: dict[str, Floats]

@@ -16,7 +16,7 @@ from tractax.blocks.algebra.scope import Scope
 from tractax.blocks.beliefs import Belief
 from tractax.blocks.factors.estimates import Parameters
 from tractax.blocks.factors.factor import Bound, Factor
-from tractax.core.programs import is_constant
+from tractax.core.programs import is_affine
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image
 from tractax.expfam.numerics.basics import Floats
@@ -31,6 +31,7 @@ class _Function(Factor):
     def __check_init__(self) -> None:
         if not callable(self.function):
             raise self.refuse("the second argument must be a function")
+        self.require_independent_gates()
         for block in (x for x in self.names() if isinstance(x.kind, Parameters)):
             raise self.refuse(f"the point estimate {block} can only be the parent of an Observed")
         for gate in self.gates():
@@ -75,15 +76,13 @@ class Term(_Function):
 
     def check(self, scope: Scope) -> None:
         scope = self.within(scope)
-        gates = {name.text for gate in self.gates() for name in names_in(gate.selector)}
         for block in self.latent():
             belief = scope.values[block]
 
             def total(shift: Any, block: str = block, belief: Belief = belief) -> Floats:
                 return self.bound(scope.believing({block: belief.probed(shift)})).rows.sum()
 
-            uses = sum(name.text == block for name in self.names())
-            if (block in gates and uses > 1) or not is_constant(jax.grad(total), belief.natural()):
+            if not is_affine(total, belief.natural()):
                 raise self.refuse(
                     f"it is not affine in the statistics of {block!r}; write it in values, "
                     "as a Nonconjugate factor"
@@ -104,7 +103,7 @@ class Nonconjugate(_Function):
     """
 
     draws: int = eqx.field(static=True)
-    settles: ClassVar[bool] = False
+    is_affine: ClassVar[bool] = False
     inexact: ClassVar[str | None] = "it is not conjugate"
 
     def __init__(
@@ -128,7 +127,7 @@ class Nonconjugate(_Function):
         )
 
     def width(self) -> int:
-        return super().width() + math.prod(g.selector.states for g in self.gates()) * (
+        return super().width() + self.gate_states() * (
             _NODES
             if self._is_scalar
             else self.draws * max(1, *(math.prod(x.shape) for x in self.arguments if x.kind))

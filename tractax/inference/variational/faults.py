@@ -25,21 +25,25 @@ def explain(
 ) -> NoReturn:
     """`following` is the model after a step. `numbers` are those of the rows in the user's data."""
     refuse_data(model, batch, numbers)
+    impossible = []
     for start, part in _parts(batch) if following else ():
         for factor, rows in zip(model.factors, map(np.asarray, _bounds(model, part)), strict=True):
-            for (row,) in first_of(~np.isfinite(rows)):
+            # The first beliefs of local blocks may rule out a row that better ones allow.
+            impossible += [(factor, start + row) for (row,) in first_of(rows == -np.inf)]
+            for (row,) in first_of(~(rows < np.inf)):
                 where = f" in row {_number(numbers, start + row)}" if factor.is_local else ""
                 raise factor.refuse(f"its log density is {rows[row]}{where}")
+    for factor, row in impossible[:1]:
+        raise ImpossibleEvidence(
+            f"factor {factor.name!r} gives row {_number(numbers, row)} no probability"
+        )
     for name, belief in (following or model).beliefs.items():
         if not _is_valid(belief):
             raise ModelError(
-                f"the posterior of {name!r} is no distribution that these floats can hold. Its "
-                "factors may make it improper, or its prior may lie far from the data"
+                f"{name!r} has become no distribution that these floats can hold. Its factors may "
+                "make it improper, its prior may lie far from the data, or it may be too narrow"
             )
-    raise ImpossibleEvidence(
-        "the model gives some row no probability, whatever its blocks are; "
-        "tx.marginals(model, data).bound shows which"
-    )
+    raise ImpossibleEvidence("the model gives the data no probability")
 
 
 def refuse_data(model: Model, batch: Batch, numbers: Any = None) -> None:
@@ -112,9 +116,7 @@ def _faults(model: Model, batch: Batch, factor: Any) -> tuple[Any, Any]:
 @compiled
 def _bounds(model: Model, batch: Batch) -> list[Any]:
     scope = _whole_scope(model, batch)
-    return [
-        jnp.where((x := f.bound(f.within(scope)).rows) == -jnp.inf, 0, x) for f in model.factors
-    ]
+    return [factor.bound(factor.within(scope)).rows for factor in model.factors]
 
 
 _is_valid = compiled(lambda belief: belief.is_valid().all())

@@ -48,7 +48,7 @@ class Memoised(Method):
     def _check(self, model: Model, free: tuple[str, ...]) -> None:
         for factor in model.factors:
             joined = [name for name in factor.latent() if name in free]
-            if factor.nonconjugate() or (factor.is_local and factor.settles and len(joined) > 1):
+            if factor.nonconjugate() or (factor.is_local and factor.is_affine and len(joined) > 1):
                 reason = factor.inexact or f"it joins the global blocks {listing(joined)}"
                 raise factor.refuse(f"{reason}, so its messages cannot be remembered; use SVI")
 

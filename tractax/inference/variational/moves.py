@@ -19,7 +19,7 @@ from tractax.inference.variational.passes import from_priors, over_rows
 from tractax.inference.variational.seeding import clusters
 from tractax.inference.variational.start import gated_data, refitted, started
 
-Shares = Float[Array, "rows K"]
+Parts = Float[Array, "rows K"]
 """How much of each row each component explains, with the larger components first."""
 
 _PIECES = 8
@@ -88,7 +88,7 @@ class BirthMerge(Method):
             following, info = CoordinateAscent()._step(carried[0], batch)
             return (following, info.objective), ~(info.objective > carried[1] + margin)
 
-        def improved(shares: Shares) -> tuple[Any, Array]:
+        def improved(shares: Parts) -> tuple[Any, Array]:
             local = {name: Belief(Categorical(logits=jnp.log(shares)))}
             first = State(
                 refitted(model, batch, local, 1.0, list(state.free), key),
@@ -113,14 +113,14 @@ class BirthMerge(Method):
         return state.following(model._believing(beliefs), search), Info(current, jnp.array(False))
 
 
-def _sorted(shares: Shares, weights: Array) -> Shares:
+def _sorted(shares: Parts, weights: Array) -> Parts:
     """Stick-breaking weights favour the first components."""
     return shares[:, jnp.argsort(-(weights @ shares))]
 
 
 def _born(
-    key: PRNGKeyArray, shares: Shares, x: Array, weights: Array, used: Array, turn: Array
-) -> Shares:
+    key: PRNGKeyArray, shares: Parts, x: Array, weights: Array, used: Array, turn: Array
+) -> Parts:
     size, parent = shares.shape[1], turn % jnp.maximum(used, 1)
     pieces = jnp.minimum(
         jnp.where(turn // jnp.maximum(used, 1) % 2 == 0, _PIECES, 2), size - used + 1
@@ -130,7 +130,7 @@ def _born(
     return shares.at[:, parent].set(0) + shares[:, parent, None] * homes
 
 
-def _merged(shares: Shares, weights: Array, used: Array, rank: Array) -> Shares:
+def _merged(shares: Parts, weights: Array, used: Array, rank: Array) -> Parts:
     """Of the pairs in the order of their overlap, that of this rank."""
     products, numbers = (shares.T * weights) @ shares, jnp.arange(shares.shape[1])
     lengths = jnp.sqrt(jnp.diagonal(products))

@@ -9,11 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tractax.blocks.algebra.expressions import names_in
 from tractax.blocks.data import Batch
-from tractax.blocks.factors.choices import Choice
-from tractax.blocks.factors.draws import PARENT, Draw
-from tractax.blocks.factors.factor import Factor
 from tractax.blocks.model import Model
 from tractax.blocks.simulation import simulate
 from tractax.core.errors import QueryError, UnknownVariable, listing
@@ -61,19 +57,19 @@ def elbo(model: Model, data: Any, *, weights: Any = None) -> Float[Array, ""]:
 
     Where the beliefs are points, it is the objective of `EM`. It costs one pass over the rows.
     """
-    batch = _fitted(model)._read(data, weights)
+    batch = model._fitted()._read(data, weights)
     return _checked(_elbo(model, batch), model, batch)
 
 
 def marginals(model: Model, data: Any) -> LocalMarginals:
-    batch = _fitted(model)._read(data)
+    batch = model._fitted()._read(data)
     result = _marginals(model, batch)
     _checked(result.bound, model, batch)
     return result
 
 
 def log_prob(model: Model, data: Any) -> Float[Array, "*batch"]:
-    if reason := why_inexact(predictor := _fitted(model)._predictor()):
+    if reason := why_inexact(predictor := model._fitted()._predictor()):
         raise QueryError(
             f"this model has no exact log probability, as {reason}; "
             "tx.marginals(model, data).bound is a lower bound on it"
@@ -100,35 +96,9 @@ def why_inexact(model: Model) -> str | None:
     uses = Counter(name.text for factor in factors for name in factor.names())
     for factor in factors:
         for name in spread.intersection(factor.latent()):
-            if uses[name] > 1 or not _integrates(factor, name):
+            if uses[name] > 1 or not factor.integrates(name):
                 return f"factor {factor.name!r} cannot integrate out {name!r} on its own"
     return None
-
-
-def _integrates(factor: Factor, name: str) -> bool:
-    """Whether each member of the block is the conjugate parent of one value in a row."""
-    if isinstance(factor, Choice) and (not factor.child.kind or factor.family is Categorical):
-        parent = factor.arguments[0]
-    elif isinstance(factor, Draw) and not factor.child.kind and PARENT in factor.given:
-        parent = factor.given[PARENT]
-        if any(x.kind for x in factor.arguments if x is not parent):
-            return False
-    else:
-        return False
-    is_picked = any(
-        getattr(part, "gate", True) is None and part.operands[1].plate for part in parent.parts()
-    )
-    is_shared = math.prod(parent.plate) < math.prod(factor.child.plate) or is_picked
-    is_parent = name in {x.text for x in names_in(parent, selectors=False)}
-    return is_parent and not is_shared and not any(gate.selector.plate for gate in factor.gates())
-
-
-def _fitted(model: Model) -> Model:
-    if not model.factors or len(model.beliefs) < len(model.keys()):
-        raise QueryError(
-            f"this {type(model).__name__} is not fitted; take the model from tx.fit's result"
-        )
-    return model
 
 
 def _as_rows(model: Model, data: Any) -> tuple[Any, Shape]:

@@ -40,6 +40,14 @@ def centre_and_width(x: Float[Array, "rows D"]) -> tuple[Float[Array, " D"], Flo
     return centre, jnp.where(width > 0, width, 1)
 
 
+def grain(x: Float[Array, "rows D"]) -> Float[Array, " D"]:
+    """For each column whose values mostly repeat, the least step between them; otherwise zero."""
+    steps = jnp.diff(jnp.sort(x[evenly(len(x), _SORTED)], axis=0), axis=0)
+    is_rounded = (steps == 0).sum(axis=0) > (steps > 0).sum(axis=0)
+    least = steps.min(axis=0, where=steps > 0, initial=jnp.inf)
+    return jnp.where(is_rounded & (least < jnp.inf), least, 0)
+
+
 def standardised(x: Float[Array, "rows D"]) -> Float[Array, "rows D"]:
     centre, width = centre_and_width(x)
     return jnp.where(x == x, (x - centre) / width, 0)

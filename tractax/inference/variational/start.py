@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tractax.blocks.algebra.expressions import Expression, Name, names_in
+from tractax.blocks.algebra.expressions import Expression, Name, Pick, names_in
 from tractax.blocks.algebra.linear import Dot, Product
 from tractax.blocks.algebra.scope import Scope, forked
 from tractax.blocks.beliefs import Belief
@@ -16,7 +16,7 @@ from tractax.blocks.data import Batch
 from tractax.blocks.factors.circuit import Tilted, Variables
 from tractax.blocks.factors.factor import Conditional
 from tractax.blocks.model import Model, with_first_beliefs
-from tractax.expfam.families.coins import Bernoulli
+from tractax.expfam import Bernoulli, Multinomial, VonMises, constraints
 from tractax.inference.variational.passes import Beliefs, from_priors, over_rows
 from tractax.inference.variational.seeding import clusters, evenly, standardised
 from tractax.inference.variational.updates import moved
@@ -45,7 +45,12 @@ def started(
         for b in model._global_blocks
         if b.start is None and b.name not in {*fixed, *model._nonconjugate}
     ]
-    scope, local, symmetric = model._scope(batch, key), {}, _symmetric(model).intersection(free)
+    scope, local = model._scope(batch, key), {}
+    unset = {b.name for b in model._global_blocks if b.start is None and b.name not in fixed}
+    for name in sorted(symmetric := _symmetric(model) & unset):
+        model = model._believing(
+            {name: _leaning(model._blocks[name], model.beliefs[name], forked(key, name))}
+        )
     for factor in model.factors:
         for name, guess in factor.guesses(factor.within(scope), scale).items():
             if name in free:
@@ -53,13 +58,9 @@ def started(
                 model = moved(model, {name: model.beliefs[name].natural() + guess})[0]
     if not free:
         return model
-    for block in model._blocks.values():
-        own = forked(key, block.name)
-        if block.child.local:
-            local[block.name] = block.at_draw(block.first_belief(scope.believing(local)), own)
-        elif block.name in symmetric:
-            drawn = block.at_draw(model.beliefs[block.name], own)
-            model = model._believing({block.name: _leaning(drawn)})
+    for block in model._local_blocks:
+        prior = block.first_belief(scope.believing(local))
+        local[block.name] = block.at_draw(prior, forked(key, block.name))
     for selector, x in gated_data(model, scope).values():
         name = names_in(selector)[0].text
         if any(model._blocks[parent].start is not None for parent in model._blocks[name].latent()):
@@ -70,7 +71,14 @@ def started(
             labels = clusters(forked(key, selector.text), x, weights, selector.states)
             labels = _matched(labels, weights, selector, scope.believing(local))
         local[name] = _labelled(local[name], selector, labels.reshape(batch.rows, *selector.plate))
-    return refitted(model, batch, local, scale, sorted(free, key=symmetric.__contains__), key)
+    # Were the noise found before the locations, it would explain all of their distance from zero.
+    free.sort(
+        key=lambda name: (
+            name in symmetric,
+            not getattr(model._blocks[name].family, "_location", None),
+        )
+    )
+    return refitted(model, batch, local, scale, free, key)
 
 
 def refitted(
@@ -99,32 +107,32 @@ def refitted(
 def gated_data(model: Model, scope: Scope) -> dict[str, tuple[Any, Float[Array, "items D"]]]:
     """For each local selector of an observed column's parameters, the data that it explains."""
     found: dict[str, tuple[Expression, list[Array]]] = {}
-    for factor in model.factors:
-        if isinstance(factor, Conditional) and not factor.child.kind:
-            for selector, after in factor.gates()[:1]:
-                is_aligned = (
-                    not selector.plate
-                    or selector.plate == factor.child.plate[: factor.rank - after]
-                )
-                if (
-                    isinstance(selector, Name | Variables)
-                    and names_in(selector)[0].local
-                    and is_aligned
-                ):
-                    x = scope.values[factor.name].astype(float)
-                    x = jax.nn.one_hot(x, factor.child.size) if factor.child.size else x
-                    x = x.reshape(len(x) * math.prod(selector.plate), -1)
-                    found.setdefault(selector.text, (selector, []))[1].append(
-                        x if factor.child.size else standardised(x)
-                    )
-    return {
-        text: (selector, jnp.concatenate(parts, axis=1))
-        for text, (selector, parts) in found.items()
-    }
+    observed = [f for f in model.factors if isinstance(f, Conditional) and not f.child.kind]
+    for factor, (selector, after) in ((f, gate) for f in observed for gate in f.gates()[:1]):
+        is_aligned = selector.plate in ((), factor.child.plate[: factor.rank - after])
+        if isinstance(selector, Name | Variables) and names_in(selector)[0].local and is_aligned:
+            x = scope.values[factor.name].astype(float)
+            features = _features(factor, x, len(x) * math.prod(selector.plate))
+            found.setdefault(selector.text, (selector, []))[1].append(features)
+    return {text: (selector, jnp.hstack(parts)) for text, (selector, parts) in found.items()}
+
+
+def _features(factor: Conditional, x: Array, items: int) -> Float[Array, "items D"]:
+    """On a scale on which the family's members are about equally wide."""
+    support = factor.family.support
+    if factor.child.size:
+        return jax.nn.one_hot(x, factor.child.size).reshape(items, -1)
+    if factor.family is Multinomial:
+        return jnp.nan_to_num(jnp.sqrt(x / x.sum(axis=-1, keepdims=True))).reshape(items, -1)
+    if factor.family is VonMises:
+        return jnp.nan_to_num(jnp.stack([jnp.cos(x), jnp.sin(x)], axis=-1)).reshape(items, -1)
+    if support in (constraints.positive, constraints.nonnegative):
+        x = jnp.where(x > 0, jnp.log(x), jnp.nan)
+    return standardised((jnp.sqrt(x) if support == constraints.count else x).reshape(items, -1))
 
 
 def _symmetric(model: Model) -> set[str]:
-    """Global selectors, and normal blocks that multiply each other."""
+    """Selectors, blocks that multiply each other, and selected ones that are not refitted."""
     arguments = [x for factor in model.factors for x in factor.arguments]
     products = [
         p
@@ -133,17 +141,23 @@ def _symmetric(model: Model) -> set[str]:
         if isinstance(p, Dot | Product) and all(y.kind for y in p.operands)
     ]
     selectors = [gate.selector for x in arguments for gate in x.gates()]
-    return {name.text for name in names_in(*products, *selectors, selectors=False)}
+    picks = [p for x in arguments for p in x.parts() if isinstance(p, Pick) and p.gate]
+    selected = {name.text for name in names_in(*picks, selectors=False)} & model._nonconjugate
+    return selected | {name.text for name in names_in(*products, *selectors, selectors=False)}
 
 
-def _leaning(point: Any) -> Any:
-    """A distribution that favours this point."""
+def _leaning(block: Conditional, belief: Any, key: PRNGKeyArray) -> Any:
+    """The belief, moved at random."""
+    point = block.at_draw(belief, key)
     if isinstance(point, Tilted):
         return Tilted(point.soft, point.probs)
     if point.family._location:
         return Belief(point.family)
-    lean = 2 * point.value - 1 if isinstance(point.family, Bernoulli) else point.statistics()
-    return point.at(point.natural() + 8 * lean)
+    if block.child.states:
+        lean = 2 * point.value - 1 if block.family is Bernoulli else point.statistics()
+        return belief.at(belief.natural() + 8 * lean)
+    (first, *rest), tree = jax.tree.flatten(belief.natural())
+    return belief.at(tree.unflatten([first * (1 + jax.random.uniform(key, first.shape)), *rest]))
 
 
 def _matched(labels: Array, weights: Array, selector: Any, scope: Scope) -> Array:
