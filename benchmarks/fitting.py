@@ -22,6 +22,8 @@ from tractax import models
 from tractax.inference import SVI, CoordinateAscent
 
 KEY = jax.random.key(0)
+FIRST = 8192
+"""Rows from which both libraries take their k-means start."""
 
 
 def mixture_rows(rows: int, size: int, count: int, seed: int = 0, apart: float = 1.5) -> np.ndarray:
@@ -120,7 +122,7 @@ def _numpyro_curve(x: np.ndarray, valid: np.ndarray, count: int, rate: float) ->
 
     spent, centres = min(
         (
-            once(lambda: KMeans(count, random_state=0).fit(x[:8192]).cluster_centers_)
+            once(lambda: KMeans(count, random_state=0).fit(x[:FIRST]).cluster_centers_)
             for _ in range(2)
         ),
         key=lambda pair: pair[0],
@@ -153,9 +155,9 @@ def _our_curve(x: np.ndarray, valid: np.ndarray, count: int) -> Curve:
     svi, model = SVI(len(x)), models.GaussianMixture(count)
     chunks = jnp.asarray(x).reshape(-1, 2, 1000, x.shape[1])
     steps = jax.jit(lambda state, chunk: jax.lax.scan(svi.step, state, chunk)[0])
-    steps(steps(svi.init(KEY, model, x[:8192]), chunks[0]), chunks[0])
+    steps(steps(svi.init(KEY, model, x[:FIRST]), chunks[0]), chunks[0])
     spent, state = min(
-        (once(lambda: svi.init(KEY, model, x[:8192])) for _ in range(2)), key=lambda pair: pair[0]
+        (once(lambda: svi.init(KEY, model, x[:FIRST])) for _ in range(2)), key=lambda pair: pair[0]
     )
     curve = [(spent, float(tx.log_prob(state.model, valid).mean()))]
     for n in range(100):
@@ -240,18 +242,22 @@ def _lda(library: str, size: int, sweeps: int, counts: Any, seed: int) -> Any:
 
     documents, words = counts
     return LdaModel(
-        documents, 50, words, passes=5, chunksize=size, iterations=sweeps, random_state=seed
+        documents,
+        50,
+        words,
+        passes=5,
+        chunksize=size,
+        iterations=sweeps,
+        eval_every=None,
+        random_state=seed,
     ).state.get_lambda()
 
 
 _SETTINGS = [
-    "Tractax 512 15",
     "Tractax 256 15",
     "scikit-learn 128 100",
-    "scikit-learn 512 100",
     "scikit-learn 512 15",
     "gensim 2000 50",
-    "gensim 512 50",
 ]
 
 
@@ -267,7 +273,7 @@ def topics(case: str, peers: bool) -> Figures:
             [list(zip(row.indices.tolist(), row.data.tolist(), strict=True)) for row in counts],
             {n: str(n) for n in range(counts.shape[1])},
         )
-    seeds = [0, 1, 2] * (2 if library == "Tractax" else 1)  # the first round compiles
+    seeds = {"Tractax": [0, 0, 1, 2], "gensim": [0]}.get(library, [0, 1, 2])  # the first compiles
     fits = [
         once(lambda seed=seed: _lda(library, int(size), int(sweeps), counts, seed))
         for seed in seeds

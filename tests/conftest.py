@@ -32,9 +32,9 @@ def _release_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def unoptimised():
-    """For modules that compile hundreds of small programs, which this does in half the time."""
+    """For tests that compile hundreds of small programs, which this does in half the time."""
     quick = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11):
         quick["xla_cpu_use_fusion_emitters"] = False

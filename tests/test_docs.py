@@ -17,6 +17,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,6 +11,7 @@ from scipy import stats
 import tractax as tx
 from tests import enumeration as oracle
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 ROWS = 40
 
 

@@ -59,6 +59,7 @@ def ours_and_reference(question):
 
 
 @pytest.mark.parametrize("question", ["log_partition", "log_prob", "marginal", "joint", "maximum"])
+@pytest.mark.usefixtures("unoptimised")
 def test_gradients(question, tier):
     ours, reference = (jax.jit(jax.grad(f))(GRAPH.parameters) for f in ours_and_reference(question))
     assert abs(reference).max() > 0.01
@@ -74,6 +75,7 @@ def test_gradients(question, tier):
         ("marginal", jax.jacfwd, jax.grad),
     ],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(question, outer, inner, tier):
     ours, reference = (
         jax.jit(outer(inner(f)))(GRAPH.parameters) for f in ours_and_reference(question)

@@ -27,7 +27,7 @@ from tractax.inference.variational.moves import BirthMerge
 from tractax.inference.variational.queries import row_scores
 from tractax.learning.batching import Numbered, Partition, count_of, is_stream, streamed
 
-_BATCH_SIZE = 512
+_BATCH_SIZE, _DOCUMENTS = 512, 256
 _FIRST_ROWS = 8192
 """A method that takes batches starts from so many rows, if they are in memory."""
 _ROUND = 100
@@ -102,9 +102,8 @@ def _in_memory(
         count = min(rows.rows, method.batches or given or min(count_of(rows.rows, _BATCH_SIZE), 20))
         method, size = Memoised(count, sweeps=method.sweeps), count_of(rows.rows, count)
     else:
-        count = count_of(
-            rows.rows, _BATCH_SIZE if options.batch_size is None else options.batch_size
-        )
+        usual = _DOCUMENTS if rows.counted else _BATCH_SIZE
+        count = count_of(rows.rows, usual if options.batch_size is None else options.batch_size)
         size = min(rows.rows, _FIRST_ROWS)
         if isinstance(method, SVI) and method.rows is None:
             method = eqx.tree_at(

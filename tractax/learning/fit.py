@@ -52,7 +52,7 @@ def fit(
             family's others are found by Newton's method, with a pass for each entry at each step.
         weights: How many times each row counts. For a family their axes match the first axes of
             the log probabilities: `[N]`, or `[N, K]` for a batch of `K`.
-        batch_size: The most rows in a step of `SVI` (512) or `Memoised`.
+        batch_size: The most rows in a step of `SVI` (512, or 256 documents) or `Memoised`.
         passes: The most passes over the data: 100 in batches, and otherwise 1,000 steps.
         tolerance: The fit has converged when two passes running gain less than this many nats for
             each number or word of the data: 1e-6, or 1e-4 for `SVI`. Zero turns the rule off.

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 GOLDEN = (5**0.5 - 1) / 2
-_SORTED = 2048
+_SORTED = 1024
 """Rows from which a column's centre and width are taken."""
 _QUANTILES, _TRIALS, _ROUNDS = 64, 6, 10
 _NORMAL_GAP = 3.15
