@@ -153,13 +153,14 @@ def test_gaps_are_integrated_out_or_refused_by_row():
 
 
 def test_a_table_is_matched_by_its_names():
-    table = pd.DataFrame(blobs()[0] * [1, 2, 3], columns=list("abc"))
+    table = pd.DataFrame(blobs()[0] * [1, 2, 3], columns=list("xbc"))
     model = tx.fit(GaussianMixture(3), table).model
+    assert model.means.shape == (3, 3)  # although one column has the name of the whole
     assert_allclose(
-        tx.log_prob(model, table[list("cab")].assign(note="text")), tx.log_prob(model, table)
+        tx.log_prob(model, table[list("cxb")].assign(note="text")), tx.log_prob(model, table)
     )
     with pytest.raises(tx.EvidenceError, match="no column 'b'"):
-        tx.log_prob(model, table[list("ac")])
+        tx.log_prob(model, table[list("xc")])
 
 
 def test_a_dirichlet_process_finds_how_many_clusters_there_are():

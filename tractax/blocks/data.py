@@ -70,13 +70,16 @@ def read_columns(
     """Args:
     names: The model's columns. A lone one may be a whole array or table.
     counted: Those that are kept sparse.
-    labels: The columns of the table that made up the lone one before, in their order.
+    labels: The columns of a table that make up the lone one, in their order.
     """
-    if is_frame(data) or (labels and isinstance(data, Mapping) and not data.keys() & names):
-        data = columns_of_frame(data) if is_frame(data) else data
-        if len(names) == 1 and data and (labels or not data.keys() & names):
-            parts = [_numbers(x, name) for name, x in _named(data, labels or data).items()]
-            data = dict.fromkeys(names, np.column_stack(parts))
+    data = columns_of_frame(data) if is_frame(data) else data
+    if (
+        labels
+        and isinstance(data, Mapping)
+        and (data.keys() != set(names) or data.keys() == set(labels))
+    ):
+        parts = [_numbers(x, name) for name, x in _named(data, labels).items()]
+        data = dict.fromkeys(names, np.column_stack(parts))
     elif not isinstance(data, Mapping):
         if len(names) != 1:
             raise EvidenceError(f"the data must be a dict or a table with {listing(names)}")

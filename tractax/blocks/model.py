@@ -83,12 +83,13 @@ class Model(eqx.Module):
         if self.beliefs or isinstance(data, Batch):
             return self
         require_resolved(self._columns(data))
-        names, labels = self._names()[0], self.labels or labels_of(data)
-        return (
-            self._with(labels=labels)
-            if labels and len(names) == 1 and names[0] not in labels
-            else self
-        )
+        return self._with(labels=self._labels_in(data))
+
+    def _labels_in(self, data: Any) -> tuple[str, ...] | None:
+        """A lone column is a whole table, unless it is one number and the table has its name."""
+        labels, (name, *others) = labels_of(data), self._inputs.values()
+        is_named = others or (not name.shape and name.text in (labels or ()))
+        return self.labels or (None if is_named else labels)
 
     def _described(self, key: PRNGKeyArray, batch: Batch, rows: Array) -> Self:
         """With its factors, which may depend on a batch out of so many rows."""
@@ -99,7 +100,7 @@ class Model(eqx.Module):
         return list(self._inputs), [f.name for f in self.factors if isinstance(f, Admixture)]
 
     def _columns(self, data: Any) -> Columns:
-        return read_columns(data, *self._names(), self.labels)
+        return read_columns(data, *self._names(), self._labels_in(data))
 
     def _method(self) -> Any:
         """The default for `tx.fit`, if that is not coordinate ascent."""

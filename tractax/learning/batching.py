@@ -106,7 +106,7 @@ def batches(key: PRNGKeyArray, model: Model, data: Any, size: int) -> Batch:
     It is the way to scan over a sparse matrix, or over rows that do not divide evenly. Index the
     result for one batch.
     """
-    partition = Partition(key, model, data, None)
+    partition = Partition(key, model._meeting(data), data, None)
     dealt = [part.batch for part in partition.dealt(count_of(partition.rows, size))]
     complete = all(batch.complete for batch in dealt)
     dealt = [Batch(batch.columns, batch.weights, batch.size, complete) for batch in dealt]

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from scipy.sparse.linalg import svds
 
 from tractax.blocks import Global, Input, Local, Observed, outer
-from tractax.blocks.data import Columns, read_columns
+from tractax.blocks.data import Batch, Columns, labels_of, read_columns
 from tractax.core.arrays import is_traced
 from tractax.core.errors import EvidenceError, TooLarge
 from tractax.core.frames import columns_of_frame, is_frame
@@ -113,7 +113,7 @@ class MMSB(Recipe):
 
     def _columns(self, data: Any) -> Columns:
         if _is_pairs(data):
-            return super()._columns(data)
+            return read_columns(data, _PAIRS, (), None)
         matrix = _square(data)
         off = ~np.eye(matrix.shape[0], dtype=bool)
         ends = [end.astype(np.int32) for end in np.nonzero(off if self.directed else np.triu(off))]
@@ -127,7 +127,7 @@ class MMSB(Recipe):
         """With the nodes placed by the leading singular vectors of their links, to start from."""
         if self.embedding is not None:
             return self
-        if is_traced(data):
+        if is_traced(data := data.columns if isinstance(data, Batch) else data):
             raise EvidenceError("MMSB reads its first data on the host, so that cannot be traced")
         met = (
             self._with(directed=_is_pairs(data) or not _is_symmetric(_square(data)))
@@ -159,7 +159,7 @@ def _is_pairs(data: Any) -> bool:
 
 
 def _square(data: Any) -> Any:
-    matrix = read_columns(data, ["link"], (), None)["link"]
+    matrix = read_columns(data, ["link"], (), labels_of(data))["link"]
     if matrix.shape != matrix.shape[:1] * 2:
         raise EvidenceError(
             f"MMSB takes a square matrix or a table of pairs, not the shape {list(matrix.shape)}"

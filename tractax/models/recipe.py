@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from tractax.blocks.data import Batch
+from tractax.blocks.data import Batch, labels_of
 from tractax.blocks.model import Model
 from tractax.core.errors import EvidenceError, ModelError
 from tractax.expfam import constraints
@@ -27,6 +27,9 @@ class Recipe(Model):
 
     def _names(self) -> tuple[list[str], list[str]]:
         return [self._column], []
+
+    def _labels_in(self, data: Any) -> tuple[str, ...] | None:
+        return self.labels or labels_of(data)
 
     def _described(self, key: PRNGKeyArray, batch: Batch, rows: Array) -> Self:
         if self.factors:
