@@ -103,16 +103,10 @@ def _named(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 def _numbers(data: Any, name: str) -> Any:
     # An array keeps its type until a batch is taken, since it may be a map of a large file.
-    is_plain = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf"
-    return (
-        data
-        if is_plain
-        else read_numbers(
-            data,
-            f"the data {name!r}",
-            getattr(data, "dtype", float) if isinstance(data, jax.Array) else float,
-        )
-    )
+    if type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf":
+        return data
+    dtype = data.dtype if isinstance(data, jax.Array) else float
+    return read_numbers(data, f"the data {name!r}", dtype)
 
 
 def _column(data: Any, name: str, counted: bool) -> Any:

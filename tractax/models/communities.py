@@ -70,13 +70,11 @@ class MMSB(Recipe):
     @property
     def affinities(self) -> Float[Array, "K K"]:
         """The mean probability of a link from each community to each."""
-        links = self["links"]
-        return (links.mean if isinstance(links, Beta) else links)[self._cells()]
+        return self._estimate("links")[self._cells()]
 
     def link_probabilities(self) -> Float[Array, "nodes nodes"]:
         """The posterior predictive probability of each link."""
-        own = self.memberships
-        own = own.mean if isinstance(own, Dirichlet) else own
+        own = self._estimate("memberships")
         return jnp.einsum("ik,kl,jl->ij", own, self.affinities, own, precision="highest")
 
     def _cells(self) -> np.ndarray:
@@ -134,7 +132,8 @@ class MMSB(Recipe):
             if self.directed is None
             else self
         )
-        sender, receiver, link = (np.asarray(met._columns(data)[name]) for name in _PAIRS)
+        pairs = met._columns(data)
+        sender, receiver, link = (np.asarray(pairs[name]) for name in _PAIRS)
         ends = np.stack([sender, receiver])
         if not ((ends >= 0) & (ends % 1 == 0)).all():
             raise EvidenceError("each sender and receiver must be the number of a node, from 0")

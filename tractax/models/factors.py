@@ -49,10 +49,6 @@ class FactorAnalysis(Recipe):
             self._estimate("mean"), jnp.matmul(loadings, loadings.T, precision="highest") + noise
         )
 
-    def _estimate(self, name: str) -> Array:
-        block = self[name]
-        return block.mean if isinstance(block, Gamma | Normal | MultivariateNormal) else block
-
     def _predictor(self) -> Self:
         return _at_peaks(self)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tractax.blocks.data import Batch, labels_of
 from tractax.blocks.model import Model
 from tractax.core.errors import EvidenceError, ModelError
-from tractax.expfam import constraints
+from tractax.expfam import Family, constraints
 from tractax.expfam.distribution import as_numbers, require
 
 
@@ -42,6 +42,11 @@ class Recipe(Model):
                 x.astype(float),
             )
         return self._made_of(*self._factors(key, x, rows))
+
+    def _estimate(self, name: str) -> Array:
+        """A block's posterior mean, or its value if it is a point."""
+        block = self[name]
+        return block.mean if isinstance(block, Family) else block
 
     def _whole(self, value: Any, what: str, least: int = 1) -> int:
         if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:

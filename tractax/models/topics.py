@@ -101,8 +101,7 @@ class HDP(_TopicModel):
     @property
     def weights(self) -> Float[Array, " topics"]:
         """The mean proportions of a new document."""
-        popularity = self["popularity"]
-        mean = popularity.mean if isinstance(popularity, Gamma) else popularity
+        mean = self._estimate("popularity")
         return mean / mean.sum(axis=-1, keepdims=True)
 
     def _factors(self, key: PRNGKeyArray, x: Bags, rows: Array) -> Sequence[Any]:

@@ -40,14 +40,10 @@ def started(
         scale *= batch.rows / _SAMPLE
         columns, weights = jax.tree.map(lambda x: x[rows], (batch.columns, batch.weights))
         batch = Batch(columns, weights, batch.size, batch.complete)
-    free = [
-        b.name
-        for b in model._global_blocks
-        if b.start is None and b.name not in {*fixed, *model._nonconjugate}
-    ]
+    unset = [b.name for b in model._global_blocks if b.start is None and b.name not in fixed]
+    free = [name for name in unset if name not in model._nonconjugate]
     scope, local = model._scope(batch, key), {}
-    unset = {b.name for b in model._global_blocks if b.start is None and b.name not in fixed}
-    for name in sorted(symmetric := _symmetric(model) & unset):
+    for name in sorted(symmetric := _symmetric(model).intersection(unset)):
         model = model._believing(
             {name: _leaning(model._blocks[name], model.beliefs[name], forked(key, name))}
         )
