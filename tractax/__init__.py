@@ -1,6 +1,6 @@
 """Probabilistic circuits, graphical models and exponential families in JAX."""
 
-from tractax import blocks, expfam, graphs, inference, learning, models, semirings
+from tractax import blocks, circuits, expfam, graphs, inference, learning, models, semirings
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile, cost
 from tractax.circuits.compiler.cost import Cost
@@ -8,17 +8,19 @@ from tractax.core.errors import (
     EvidenceError,
     FormatError,
     ImpossibleEvidence,
+    MissingProperty,
     ModelError,
     QueryError,
     TooLarge,
     TractaxError,
     UnknownVariable,
 )
-from tractax.core.evidence import Evidence
-from tractax.core.results import Fit, Marginals, Mode, MostProbable
+from tractax.core.evidence import Evidence, Interval
+from tractax.core.results import Fit, Marginals, Mode, Moments, MostProbable
 from tractax.core.variables import Variable
 from tractax.expfam.optimisation.unconstrained import constrain, unconstrain
 from tractax.graphs import BayesNet, FactorGraph
+from tractax.inference.expectations import count_distribution, log_model_count, moments, probability
 from tractax.inference.information import (
     entropy,
     fisher_product,
@@ -51,9 +53,12 @@ __all__ = [
     "Fit",
     "FormatError",
     "ImpossibleEvidence",
+    "Interval",
     "Marginals",
+    "MissingProperty",
     "Mode",
     "ModelError",
+    "Moments",
     "MostProbable",
     "QueryError",
     "TooLarge",
@@ -61,9 +66,11 @@ __all__ = [
     "UnknownVariable",
     "Variable",
     "blocks",
+    "circuits",
     "compile",
     "constrain",
     "cost",
+    "count_distribution",
     "entropy",
     "evaluate",
     "evidence",
@@ -77,12 +84,15 @@ __all__ = [
     "kl",
     "learning",
     "load",
+    "log_model_count",
     "log_partition",
     "log_prob",
     "marginals",
     "models",
+    "moments",
     "most_probable",
     "mutual_information",
+    "probability",
     "sample",
     "semirings",
     "to_frame",

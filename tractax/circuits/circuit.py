@@ -1,30 +1,51 @@
-"""The circuit: a plan, and a model from which it reads its weights."""
+"""The circuit: a structure, and a model from which it reads its weights."""
+
+from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
 
+from tractax.circuits.model import SumProduct
 from tractax.circuits.plan import Plan
-from tractax.core.errors import counted
+from tractax.circuits.structures import properties
+from tractax.circuits.structures.plans import plan_of
+from tractax.circuits.structures.regions import Regions
+from tractax.circuits.structures.wiring import Wiring
+from tractax.core.errors import ModelError, counted
 from tractax.core.protocols import Weighted
 from tractax.core.variables import Domain, Variable
 
 
 class Circuit(eqx.Module):
-    """A smooth, decomposable arithmetic circuit, made by `tx.compile`. Every verb takes one.
+    """An arithmetic circuit: compiled from a graph, written, learned or read. Every verb takes one.
 
     Its leaves, as a pytree, are those of `model`: a gradient or an Optax step on the circuit is one
     on the model, and `circuit.model` reads the result.
 
     Attributes:
+        compiled: Its plan, unless that follows from the model's own structure.
         query: The positions of the variables whose marginals it gives, or `None` for all.
     """
 
     model: Weighted
-    plan: Plan = eqx.field(static=True)
+    compiled: Plan | None = eqx.field(static=True, default=None)
     query: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
     @property
+    def structure(self) -> Any:
+        """A `Wiring` or `Regions`; or, if it was compiled from a graph, its `Plan`."""
+        return self.model.structure if isinstance(self.model, SumProduct) else self.compiled
+
+    @property
+    def plan(self) -> Plan:
+        return self.compiled or plan_of(self.structure)
+
+    @property
     def domain(self) -> Domain:
-        return self.plan.domain
+        return self.model.domain if self.compiled is None else self.structure.domain
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -32,12 +53,61 @@ class Circuit(eqx.Module):
         return self.domain.variables
 
     @property
+    def parameters(self) -> Float[Array, " P"]:
+        """All its leaves as one vector. Any finite vector of this length gives a valid circuit."""
+        return ravel_pytree(self)[0]
+
+    def with_parameters(self, parameters: Float[Array, " P"]) -> "Circuit":
+        """The circuit with other `parameters`, such as a neural network's output for one row."""
+        if jnp.shape(parameters) != (size := self.parameter_count,):
+            raise ModelError(
+                f"the circuit has {size:,} parameters, not the shape {jnp.shape(parameters)}; "
+                "for a set for each row, use jax.vmap"
+            )
+        return ravel_pytree(self)[1](parameters)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self))
+
+    @property
+    def smooth(self) -> bool:
+        """Whether the terms of each sum have the same variables, and the root has all."""
+        return not (isinstance(self.structure, Wiring) and properties.not_smooth(self.structure))
+
+    @property
+    def decomposable(self) -> bool:
+        """Whether the factors of each product share no variable."""
+        own = self.structure
+        return not (isinstance(own, Wiring) and properties.not_decomposable(own))
+
+    @property
     def deterministic(self) -> bool:
-        """Whether each joint state takes one term of every sum: true unless `query=` pruned it."""
-        return bool(self.plan.open.all())
+        """Whether each joint state is known to take one term of every sum."""
+        own = self.structure
+        if isinstance(own, Regions):
+            return own.deterministic
+        return (
+            bool(own.open.all()) if isinstance(own, Plan) else not properties.not_deterministic(own)
+        )
+
+    @property
+    def structured_decomposable(self) -> bool:
+        """Whether all its products follow one hierarchy of the variables."""
+        own = self.structure
+        return isinstance(own, Plan) or (
+            self.decomposable and not properties.crossing(own.sum_scopes, own.sum_scopes)
+        )
 
     def __repr__(self) -> str:
-        parts = [counted(len(self.domain), "variable"), counted(self.plan.term_count, "operation")]
-        parts += [f"{self.plan.required.sum():,} observed"] if self.plan.required.any() else []
-        parts += [] if self.query is None else [f"{len(self.query):,} queried"]
+        parts, own = [counted(len(self.domain), "variable")], self.structure
+        if isinstance(own, Plan):
+            parts += [counted(own.term_count, "operation")]
+            parts += [f"{own.required.sum():,} observed"] if own.required.any() else []
+            parts += [] if self.query is None else [f"{len(self.query):,} queried"]
+        elif isinstance(own, Regions):
+            parts += [f"{counted(len(own.runs[0]), 'region')} of {own.width:,}"]
+        else:
+            parts += [counted(len(own.kinds), "node")]
+        parts += [] if isinstance(own, Plan) else [counted(self.parameter_count, "parameter")]
         return f"Circuit({', '.join(parts)})"

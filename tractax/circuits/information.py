@@ -40,7 +40,7 @@ def kl(both: Circuit, log_ratios: Float[Array, " P"], other: Circuit) -> Float[A
         log_ratios: `δ`, laid out like its weights.
         other: The second, whose own plan gives `A(η + δ)`.
     """
-    states = jnp.full((1, len(both.domain)), UNOBSERVED)
+    states = jnp.full((1, len(both.plan.domain)), UNOBSERVED)
     weights, others = unmarked(weights_of(both)), unmarked(weights_of(other))
     point = _Point(states, weights, in_plan_order(both.plan, log_ratios), others, [])
     return not_negative(-_tangent(_Tangent(both.plan, other.plan), point)).reshape(())

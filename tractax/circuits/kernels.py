@@ -1,13 +1,14 @@
 """What a circuit computes for one tile of rows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tractax.circuits.leaves import Leaves, indicators_of, leaves_of, on_indicators
 from tractax.circuits.plan import Plan
@@ -19,6 +20,7 @@ from tractax.circuits.tape.tuning import tile_rows
 from tractax.circuits.tiers import Filled, run_exactly
 from tractax.core.arrays import Indices
 from tractax.core.evidence import UNOBSERVED
+from tractax.core.rowwise import Pooled
 from tractax.core.semirings import Element, Semiring, select
 
 SCALE, WEIGHTS, PROBE, SOFT = range(4)
@@ -55,6 +57,7 @@ class LogPartition:
         point: Sequence[Array],
         wanted: tuple[int, ...],
         differentiated: bool,
+        pooled: Pooled | None = None,
     ) -> list[Array]:
         plan, tape, domain = self.plan, self.tape(wanted), self.plan.domain
         (states, offset), (scale, log_weights, probe, *soft) = fixed, point
@@ -82,7 +85,7 @@ class LogPartition:
         log_z, flows = run_exactly(plan, tape, leaves, log_weights, finish, exact_in)
         defined = (leaves.valid & (log_z > -jnp.inf))[:, None]
         return [
-            _reported(log_z, leaves)
+            reported(log_z, leaves.valid)
             if component == SCALE
             else jnp.where(
                 defined, scale * flows[component].T, jnp.nan if component == PROBE else 0
@@ -132,7 +135,7 @@ class Heaviest:
         chosen, log_weight = run_exactly(plan, tape, leaves, log_weights, finish)
         maximised = np.isin(np.arange(len(plan.domain)), self.over)[None]
         chosen = jnp.where(maximised, chosen[:, 0], leaves.states.T)
-        log_weight = _reported(log_weight, leaves)
+        log_weight = reported(log_weight, leaves.valid)
         return [jnp.where(log_weight > -jnp.inf, chosen, UNOBSERVED), log_weight]
 
 
@@ -155,28 +158,39 @@ class Draws:
     ) -> list[Array]:
         plan, tape, rows = self.plan, self.tape(), len(states)
         leaves = _leaves(plan, states, soft, log_weights)
-        keys = jax.random.wrap_key_data(jnp.broadcast_to(seeds, (rows, 2)), impl="threefry2x32")
-        # The batches depend on nothing but the count, so a row's samples do not depend on its tile.
-        batches = max(1, -(-self.count // _WALKS))
-        draws = max(1, -(-self.count // batches))
+        seeds = jnp.broadcast_to(seeds, (rows, 2))
 
         def finish(filled: Filled) -> tuple[Array, Array]:
-            def batch(number: Array) -> Int[Array, "rows draws V"]:
-                def uniforms(key: Array) -> Array:
-                    shape = (max(1, tape.visits), draws)
-                    return jax.random.uniform(
-                        jax.random.fold_in(key, number), shape, log_weights.dtype
-                    )
-
-                return descend(plan, tape, *filled[:3], jax.vmap(uniforms, out_axes=1)(keys))
-
-            samples = jax.lax.map(batch, jnp.arange(batches)).swapaxes(0, 1)
-            samples = samples.reshape(rows, batches * draws, -1)[:, : self.count]
+            walk = partial(descend, plan, tape, filled.arithmetic, filled.buffer, filled.weights)
+            samples = in_walks(walk, seeds, self.count, max(1, tape.visits), log_weights.dtype)
             return samples, _log_root(tape, filled)
 
         samples, log_z = run_exactly(plan, tape, leaves, log_weights, finish)
-        log_z = _reported(log_z, leaves)
+        log_z = reported(log_z, leaves.valid)
         return [jnp.where(log_z[..., None] > -jnp.inf, samples, UNOBSERVED), log_z]
+
+
+def in_walks(
+    walk: Callable[[Float[Array, "visits rows draws"]], Int[Array, "rows draws V"]],
+    seeds: Int[Array, "rows 2"],
+    count: int,
+    visits: int,
+    dtype: jnp.dtype,
+) -> Int[Array, "rows count V"]:
+    """So many samples for each row, from a function of uniform draws, a batch at a time."""
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+    # The batches depend on nothing but the count, so a row's samples do not depend on its tile.
+    batches = max(1, -(-count // _WALKS))
+    draws = max(1, -(-count // batches))
+
+    def batch(number: Array) -> Int[Array, "rows draws V"]:
+        def uniforms(key: Array) -> Array:
+            return jax.random.uniform(jax.random.fold_in(key, number), (visits, draws), dtype)
+
+        return walk(jax.vmap(uniforms, out_axes=1)(keys))
+
+    samples = jax.lax.map(batch, jnp.arange(batches)).swapaxes(0, 1)
+    return samples.reshape(len(seeds), batches * draws, -1)[:, :count]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,7 +242,7 @@ def _log_root(tape: Tape, filled: Filled, offset: Array | None = None) -> Float[
     return filled.arithmetic.log(root, filled.shift + (0 if offset is None else offset[:, 0]))
 
 
-def _reported(log_z: Float[Array, " rows"], leaves: Leaves) -> Float[Array, "rows 1"]:
+def reported(log_z: Float[Array, " rows"], valid: Bool[Array, " rows"]) -> Float[Array, "rows 1"]:
     """NaN for an invalid row; and for that or an impossible one, a derivative of zero."""
     log_z = jnp.where(log_z == -jnp.inf, -jnp.inf, log_z)
-    return jnp.where(leaves.valid, log_z, jnp.nan)[:, None]
+    return jnp.where(valid, log_z, jnp.nan)[:, None]

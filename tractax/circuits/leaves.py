@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 from tractax.circuits.plan import Plan
 from tractax.core.arrays import Indices, take
 from tractax.core.evidence import UNOBSERVED, is_no_state
+from tractax.core.variables import Domain
 from tractax.core.zeros import gated
 
 
@@ -39,17 +40,12 @@ def leaves_of(
     check_pattern: bool = True,
 ) -> Leaves:
     """`check_pattern` marks rows as invalid unless they observe what the plan was made for."""
-    domain, columns = plan.domain, states.T
-    bad = is_no_state(columns, domain.cardinalities.astype(np.int32)[:, None])
-    columns = (
-        jnp.where(jnp.isnan(columns), UNOBSERVED, columns)
-        if jnp.issubdtype(columns.dtype, jnp.floating)
-        else columns
-    )
-    columns = columns.astype(np.int32)
+    domain = plan.domain
+    columns, valid = states_of(domain, states)
     if check_pattern and (plan.required | plan.forbidden).any():
-        bad |= jnp.where(columns < 0, plan.required[:, None], plan.forbidden[:, None])
-    valid = ~jnp.any(bad, axis=0)
+        valid &= ~jnp.where(columns < 0, plan.required[:, None], plan.forbidden[:, None]).any(
+            axis=0
+        )
     observed = take(columns, plan.leaf_variables.astype(np.int32))
     agrees = (observed < 0) | (observed == plan.leaf_states.astype(np.int32)[:, None])
     if soft is None:
@@ -60,6 +56,17 @@ def leaves_of(
     if summed_away.any():
         logs += _without_derivative(soft[:, summed_away].astype(dtype)).sum(axis=1)[None]
     return Leaves(columns, valid, agrees, logs, gates)
+
+
+def states_of(
+    domain: Domain, states: Real[Array, "rows V"]
+) -> tuple[Int[Array, "V rows"], Bool[Array, " rows"]]:
+    """The states as integers, and which rows hold nothing but states and gaps."""
+    columns = states.T
+    bad = is_no_state(columns, domain.cardinalities.astype(np.int32)[:, None])
+    if jnp.issubdtype(columns.dtype, jnp.floating):
+        columns = jnp.where(jnp.isnan(columns), UNOBSERVED, columns)
+    return columns.astype(np.int32), ~bad.any(axis=0)
 
 
 @jax.custom_jvp

@@ -54,6 +54,19 @@ class Contraction(Frozen):
     maximises: bool = True
 
 
+class Wires(Frozen):
+    """Terms between any nodes, which are numbered through all the layers, in order of target.
+
+    A target's operands are in earlier layers, and its right ones are all weights or all nodes.
+
+    Attributes:
+        maximises: As for a contraction, for each node that is not an input.
+    """
+
+    positions: Int[np.ndarray, "3 terms"]
+    maximises: Bool[np.ndarray, " nodes"]
+
+
 class Input(NamedTuple):
     """A layer that is a run of the circuit's leaves or weights, or the constant one."""
 
@@ -80,6 +93,7 @@ class Plan(Frozen):
         open: The variables whose possible states all have indicators.
         log_bound: With inputs of at most one, no node's value or derivative exceeds this.
         layout: That of the models whose weights it reads.
+        wires: How the layers are made, in place of contractions, if the circuit is irregular.
     """
 
     domain: Domain
@@ -95,10 +109,12 @@ class Plan(Frozen):
     open: Bool[np.ndarray, " V"]
     log_bound: float
     layout: Hashable
+    wires: Wires | None = None
 
     @cached_property
     def term_count(self) -> int:
-        return sum(len(contraction.terms) for contraction in self.contractions)
+        listed = 0 if self.wires is None else self.wires.positions.shape[1]
+        return listed + sum(len(contraction.terms) for contraction in self.contractions)
 
     @cached_property
     def node_count(self) -> int:

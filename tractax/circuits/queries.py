@@ -11,13 +11,25 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tractax.circuits.circuit import Circuit
-from tractax.circuits.kernels import PROBE, SCALE, Draws, Evaluation, Heaviest, LogPartition
+from tractax.circuits.kernels import (
+    PROBE,
+    SCALE,
+    SOFT,
+    WEIGHTS,
+    Draws,
+    Evaluation,
+    Heaviest,
+    LogPartition,
+)
+from tractax.circuits.matrices import kernels as matrices
 from tractax.circuits.plan import Plan
-from tractax.core.arrays import ranges, run_of, starts_of, take
+from tractax.circuits.structures.choices import Densities
+from tractax.circuits.structures.regions import Regions
+from tractax.core.arrays import differentiated_as, ranges, run_of, starts_of, take
 from tractax.core.errors import QueryError
 from tractax.core.evidence import Evidence
 from tractax.core.results import Marginals, MostProbable
-from tractax.core.rowwise import gradient_of_rows, map_rows
+from tractax.core.rowwise import GradientField, gradient_of_rows, map_rows
 from tractax.core.semirings import Semiring
 from tractax.core.zeros import unmarked
 
@@ -27,14 +39,14 @@ def log_partition(
     circuit: Circuit, evidence: Evidence, offset: Float[Array, ""] | None = None
 ) -> Float[Array, "*batch"]:
     """`offset` is added before anything is rounded."""
-    (log_z,) = _field(LogPartition(circuit.plan), circuit, evidence, (SCALE,), offset)
+    (log_z,) = _field(circuit, evidence, (SCALE,), offset)
     return log_z.reshape(evidence.shape)
 
 
 @jax.jit
 def log_share(circuit: Circuit, evidence: Evidence, whole: Circuit) -> Float[Array, "*batch"]:
     """`log_partition` less that of `whole` without evidence. Both circuits have the same model."""
-    nothing = Evidence.of_nothing(whole.domain)
+    nothing = Evidence.of_nothing(evidence.domain)
     # Both logarithms may be large, so their common part goes before either is rounded.
     common = jnp.round(stop_gradient(log_partition(whole, nothing)))
     offset = jnp.where(jnp.isfinite(common), -common, 0)
@@ -47,11 +59,46 @@ def marginals(
     circuit: Circuit, evidence: Evidence, clamp: Float[Array, " entries"] | None = None
 ) -> Marginals:
     """`clamp` is soft evidence on the queried variables, at most zero, that all rows share."""
-    query = tuple(range(len(circuit.domain))) if circuit.query is None else circuit.query
-    kernel = LogPartition(circuit.plan, query)
-    log_z, probs = _field(kernel, circuit, evidence, (SCALE, PROBE), probe=clamp)
+    query = tuple(range(len(evidence.domain))) if circuit.query is None else circuit.query
+
+    def on_tape(circuit: Circuit, evidence: Evidence) -> list[Array]:
+        (states, soft), kernel = rows_of(evidence), LogPartition(circuit.plan, query)
+        return field_of(kernel, states, weights_of(circuit), soft, (SCALE, PROBE), probe=clamp)
+
+    @differentiated_as(on_tape)
+    def in_matrices(circuit: Circuit, evidence: Evidence) -> list[Array]:
+        (states, soft), arrays = rows_of(evidence), _arrays_of(circuit)
+        outputs = [
+            _output((len(states), n), arrays[0].dtype) for n in (1, evidence.domain.state_count)
+        ]
+        return map_rows(matrices.Marginals(circuit.structure), [states, *arrays, *soft], outputs)
+
+    is_quick = _suits_matrices(circuit, evidence) and circuit.query is None and clamp is None
+    log_z, probs = (in_matrices if is_quick else on_tape)(circuit, evidence)
     log_z, probs = log_z.reshape(evidence.shape), probs.reshape(*evidence.shape, probs.shape[1])
-    return Marginals(circuit.domain.subset(query), probs, log_z, jnp.array(True))
+    return Marginals(evidence.domain.subset(query), probs, log_z, jnp.array(True))
+
+
+def flows(
+    circuit: Circuit, evidence: Evidence, counts: Float[Array, " rows"]
+) -> tuple[Float[Array, " rows"], list[Array], Float[Array, "rows entries"] | None]:
+    """From one pass up and one down, with each row taken `counts` times.
+
+    Returns:
+        Each row's log weight; the expected uses of the weights in all, shaped like a `SumProduct`'s
+        logits; and if there is soft evidence, each row's expected uses of that.
+    """
+    shapes = [x.shape for x in circuit.model.logits]  # pyright: ignore[reportAttributeAccessIssue]
+    summed = (
+        (matrices.MATRICES, matrices.TABLES) if _suits_matrices(circuit, evidence) else (WEIGHTS,)
+    )
+    wanted = (SCALE, *summed, *([] if evidence.log_likelihood is None else [SOFT]))
+    log_z, *rest = _field(circuit, evidence, wanted, scale=counts[:, None], summed=summed)
+    uses = rest[: len(summed)]
+    if len(uses) < len(shapes):
+        uses = jnp.split(uses[0], [math.prod(shapes[0])], axis=1)
+    soft = rest[-1] if SOFT in wanted else None
+    return log_z[:, 0], [x.reshape(shape) for x, shape in zip(uses, shapes, strict=True)], soft
 
 
 @jax.jit
@@ -61,7 +108,7 @@ def joint(circuit: Circuit, evidence: Evidence) -> tuple[Array, Float[Array, "*b
     By the chain rule, from the marginals given each setting of the variables before. Quotients of
     partition functions would lose digits as those grow.
     """
-    sizes = circuit.domain.cardinalities[list(circuit.query or ())].tolist()
+    sizes = evidence.domain.cardinalities[list(circuit.query or ())].tolist()
     settings = [np.indices(sizes[:n]).reshape(n, math.prod(sizes[:n])).T for n in range(len(sizes))]
     states = np.concatenate(
         [
@@ -83,8 +130,11 @@ def joint(circuit: Circuit, evidence: Evidence) -> tuple[Array, Float[Array, "*b
     return table.reshape(*evidence.shape, *sizes), log_z[..., 0]
 
 
-@partial(jax.jit, static_argnames="over")
-def most_probable(circuit: Circuit, evidence: Evidence, over: tuple[int, ...]) -> MostProbable:
+@partial(jax.jit, static_argnames=("over", "exact"))
+def most_probable(
+    circuit: Circuit, evidence: Evidence, over: tuple[int, ...], exact: bool = True
+) -> MostProbable:
+    """Unless it is `exact`, the heaviest term is only a part of its state's weight."""
     states, soft = rows_of(evidence)
     weights = weights_of(circuit)
     outputs = [_output(states.shape, np.int32), _output((len(states), 1), weights.dtype)]
@@ -93,8 +143,12 @@ def most_probable(circuit: Circuit, evidence: Evidence, over: tuple[int, ...]) -
     )
     state = state.reshape(evidence.states.shape)
     at_state = Evidence(evidence.domain, state, evidence.log_likelihood)
-    log_weight = _weight_of_state(log_weight.reshape(evidence.shape), circuit, at_state)
-    return MostProbable(circuit.domain, state, log_weight, jnp.array(True))
+    log_weight = log_weight.reshape(evidence.shape)
+    if exact:
+        log_weight = _weight_of_state(log_weight, circuit, at_state)
+    else:
+        log_weight = jnp.where(log_weight > -jnp.inf, log_partition(circuit, at_state), log_weight)
+    return MostProbable(evidence.domain, state, log_weight, jnp.array(exact))
 
 
 @jax.custom_jvp
@@ -109,8 +163,10 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     def log_weight(circuit: Circuit, soft: Array | None) -> Array:
         kernel = LogPartition(circuit.plan, check_pattern=False)
-        evidence = Evidence(state.domain, state.states, soft)
-        return _field(kernel, circuit, evidence, (SCALE,))[0].reshape(known.shape)
+        states, given = rows_of(Evidence(state.domain, state.states, soft))
+        return field_of(kernel, states, weights_of(circuit), given, (SCALE,))[0].reshape(
+            known.shape
+        )
 
     moved = tangents[1], tangents[2].log_likelihood
     change = jax.jvp(log_weight, (circuit, state.log_likelihood), moved)[1]
@@ -122,13 +178,15 @@ def sample(
     key: PRNGKeyArray, circuit: Circuit, evidence: Evidence, shape: tuple[int, ...]
 ) -> tuple[Int[Array, "... V"], Float[Array, "*batch"]]:
     """Samples, and each row's log weight."""
-    (states, soft), weights = rows_of(evidence), weights_of(circuit)
+    states, soft = rows_of(evidence)
     (rows, width), count = states.shape, math.prod(shape)
+    if _suits_matrices(circuit, evidence):
+        kernel, weights = matrices.Draws(circuit.structure, count), _arrays_of(circuit)
+    else:
+        kernel, weights = Draws(circuit.plan, count), [weights_of(circuit)]
     seeds = jax.random.bits(key, (rows, 2), np.uint32)
-    outputs = [_output((rows, count, width), np.int32), _output((rows, 1), weights.dtype)]
-    samples, log_z = map_rows(
-        Draws(circuit.plan, count), stop_gradient([states, seeds, weights, *soft]), outputs
-    )
+    outputs = [_output((rows, count, width), np.int32), _output((rows, 1), weights[0].dtype)]
+    samples, log_z = map_rows(kernel, stop_gradient([states, seeds, *weights, *soft]), outputs)
     return samples.swapaxes(0, 1).reshape(*shape, *evidence.states.shape), log_z.reshape(
         evidence.shape
     )
@@ -148,16 +206,28 @@ def evaluate(circuit: Circuit, evidence: Evidence, semiring: Semiring) -> Any:
 _output = jax.ShapeDtypeStruct
 
 
+def _suits_matrices(circuit: Circuit, evidence: Evidence) -> bool:
+    is_hard = evidence.log_likelihood is None or isinstance(evidence, Densities)
+    return isinstance(circuit.structure, Regions) and is_hard
+
+
+def _arrays_of(circuit: Circuit) -> list[Array]:
+    return [x[None] for x in circuit.model.log_arrays()]  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def _field(
-    kernel: LogPartition,
     circuit: Circuit,
     evidence: Evidence,
     wanted: tuple[int, ...],
     offset: Array | None = None,
-    probe: Array | None = None,
+    **options: Any,
 ) -> list[Array]:
     states, soft = rows_of(evidence)
-    return field_of(kernel, states, weights_of(circuit), soft, wanted, offset, probe)
+    if not _suits_matrices(circuit, evidence):
+        kernel = LogPartition(circuit.plan)
+        return field_of(kernel, states, weights_of(circuit), soft, wanted, offset, **options)
+    point = [*_arrays_of(circuit), *soft]
+    return _gradient(matrices.Flows(circuit.structure), states, point, wanted, offset, **options)
 
 
 def field_of(
@@ -168,11 +238,25 @@ def field_of(
     wanted: tuple[int, ...],
     offset: Array | None = None,
     probe: Array | None = None,
+    **options: Any,
+) -> list[Array]:
+    probe = jnp.zeros(len(kernel.plan.domain.entries(kernel.query))) if probe is None else probe
+    return _gradient(kernel, states, [weights, probe[None], *soft], wanted, offset, **options)
+
+
+def _gradient(
+    field: GradientField,
+    states: Array,
+    point: list[Array],
+    wanted: tuple[int, ...],
+    offset: Array | None,
+    scale: Array | None = None,
+    summed: tuple[int, ...] = (),
 ) -> list[Array]:
     offset = jnp.zeros((1, 1)) if offset is None else offset.reshape(1, 1)
-    probe = jnp.zeros(len(kernel.plan.domain.entries(kernel.query))) if probe is None else probe
-    point = [x.astype(weights.dtype) for x in (jnp.ones((1, 1)), weights, probe[None], *soft)]
-    return gradient_of_rows(kernel, [states, offset.astype(weights.dtype)], point, wanted)
+    scale = jnp.ones((1, 1)) if scale is None else scale
+    offset, *point = (x.astype(point[0].dtype) for x in (offset, scale, *point))
+    return gradient_of_rows(field, [states, offset], point, wanted, summed)
 
 
 def rows_of(evidence: Evidence) -> tuple[Array, list[Array]]:
@@ -194,5 +278,7 @@ def weights_of(circuit: Circuit) -> Float[Array, "1 weights"]:
 
 
 def in_plan_order(plan: Plan, log_weights: Float[Array, " P"]) -> Float[Array, "1 weights"]:
+    if np.array_equal(plan.weights, np.arange(len(log_weights))):
+        return log_weights[None]
     positions = np.where(plan.weights < 0, len(log_weights), plan.weights).astype(np.int32)
     return take(jnp.append(log_weights, -jnp.inf), positions)[None]

@@ -1,5 +1,6 @@
 """Small array routines that planning and evaluation share."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Int, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 Indices = Int[np.ndarray, "..."]
 AnyArray = np.ndarray | Array
@@ -38,6 +39,42 @@ def take(array: Shaped[ArrayLike, "n *rest"], indices: Int[ArrayLike, "..."]) ->
         slice_sizes=(1, *array.shape[1:]),
         mode="promise_in_bounds",
     )
+
+
+def over_runs(
+    values: Shaped[Array, "n *rest"],
+    runs: Indices,
+    largest: bool = False,
+    then: Callable = jnp.asarray,
+) -> Shaped[Array, "n *rest"]:
+    """For each entry, `then` of the sum or the largest of its run along the first axis."""
+    if (runs == runs[:1]).all():
+        equal = values.reshape(len(runs), int(runs[:1].sum()), *values.shape[1:])
+        reduced = equal.max(1, keepdims=True, initial=-np.inf) if largest else equal.sum(1)[:, None]
+        return jnp.broadcast_to(then(reduced), equal.shape).reshape(values.shape)
+    reduce, owners = jax.ops.segment_max if largest else jax.ops.segment_sum, run_of(runs)
+    reduced = reduce(values, owners, len(runs), indices_are_sorted=True, mode="promise_in_bounds")
+    return take(then(reduced), owners)
+
+
+def drawn(
+    shares: Float[Array, "*draws K"], uniform: Float[Array, "*draws"]
+) -> Int[Array, "*draws"]:
+    """The last nonzero share that starts at or below the draw, so rounding never picks a zero."""
+    count = shares.shape[-1]
+    if count <= 8:  # XLA fuses these sums, but not a scan
+        ends = jnp.stack(list(itertools.accumulate(shares[..., n] for n in range(count))), axis=-1)
+    else:
+        ends = jnp.cumsum(shares, axis=-1)
+    starts = jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], axis=-1)
+    reached = (starts <= uniform[..., None] * ends[..., -1:]) & (shares > 0)
+    return jnp.where(reached, jax.lax.broadcasted_iota(np.int32, ends.shape, ends.ndim - 1), 0).max(
+        -1
+    )
+
+
+entry = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+"""`array[index]`, for a traced index known to be in range."""
 
 
 def stored(array: Array) -> Array:

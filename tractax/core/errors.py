@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 
 
 class TractaxError(Exception):
@@ -22,6 +23,10 @@ class ImpossibleEvidence(TractaxError, ValueError):
 
 class QueryError(TractaxError, ValueError):
     """The model cannot answer the question as it was asked."""
+
+
+class MissingProperty(QueryError):
+    """A circuit lacks the structural property that would make the question tractable."""
 
 
 class UnknownVariable(TractaxError, KeyError, ValueError):
@@ -47,6 +52,11 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def require_count(value: object, what: str, error: type[TractaxError] = QueryError) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise error(f"{what} must be a positive whole number, not {value!r}")
 
 
 def near_miss(word: str, candidates: Sequence[str]) -> str | None:

@@ -1,5 +1,7 @@
 """Rows of evidence as arrays."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,21 +18,33 @@ from tractax.core.variables import Domain
 UNOBSERVED = -1
 
 
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """Evidence that `low <= x <= high`. Either end may be an array with an entry for each row."""
+
+    low: Any = -math.inf
+    high: Any = math.inf
+
+
 class Evidence(eqx.Module):
     """What is known in each row; made by `tx.evidence`.
 
     Attributes:
-        states: The index of each observed state, and -1 or NaN where there is none.
+        states: The index of each observed state, and -1 or NaN where there is none. A numeric
+            variable has its value, or NaN.
         log_likelihood: A log weight for each state of each variable, or `None` if all are zero.
+        intervals: The two ends of an interval for each of the numeric variables in `bounded`.
     """
 
     domain: Domain = eqx.field(static=True)
     states: Real[AnyArray, "*batch V"]
     log_likelihood: Float[AnyArray, "*batch states"] | None = None
+    intervals: Float[AnyArray, "*batch bounded*2"] | None = None
+    bounded: tuple[int, ...] = eqx.field(static=True, default=())
 
     @staticmethod
     def of_nothing(domain: Domain) -> "Evidence":
-        return Evidence(domain, np.full(len(domain), UNOBSERVED, np.int32))
+        return Evidence(domain, gaps_of(domain))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,9 +73,30 @@ class Evidence(eqx.Module):
         if self.shape or not is_known(self.states):
             return f"Evidence(rows={self.shape}, {counted(len(self.domain), 'variable')}{soft})"
         states = np.asarray(self.states)
-        found = [(self.domain.variable(v), int(states[v])) for v in np.flatnonzero(states >= 0)]
-        shown = ", ".join(f"{variable.name}={variable.states[s]}" for variable, s in found[:12])
+        found = list(named_values(self.domain, states).items())
+        shown = ", ".join(f"{name}={value}" for name, value in found[:12])
         return f"Evidence({shown or 'nothing observed'}{', ...' * (len(found) > 12)}{soft})"
+
+
+def gaps_of(domain: Domain) -> Real[np.ndarray, " V"]:
+    """The row that observes nothing, in the type that rows of these variables need."""
+    if domain.has_numbers:
+        return np.where(domain.numeric, np.nan, UNOBSERVED)
+    return np.full(len(domain), UNOBSERVED, np.int32)
+
+
+def is_observed(domain: Domain, states: Real[np.ndarray, "*batch V"]) -> Bool[np.ndarray, "..."]:
+    return (
+        np.where(domain.numeric, states == states, states >= 0)
+        if domain.has_numbers
+        else states >= 0
+    )
+
+
+def named_values(domain: Domain, row: Real[np.ndarray, " V"]) -> dict[str, Any]:
+    """The name of each observed state, or the number."""
+    found = [(*domain.variable(v), row[v]) for v in np.flatnonzero(is_observed(domain, row))]
+    return {name: states[int(x)] if states else float(x) for name, states, x in found}
 
 
 def is_known(array: Any) -> bool:
@@ -72,9 +107,12 @@ def is_known(array: Any) -> bool:
 def checked_states(domain: Domain, states: Any) -> Real[AnyArray, "*batch V"]:
     """An array of states, with its shape checked, and its values too if they are known."""
     if isinstance(states, np.ma.MaskedArray) and states.dtype.kind in "iuf":
-        states = np.ma.filled(states.astype(np.result_type(states.dtype, np.int8)), UNOBSERVED)
+        kind, gap = (np.float32, np.nan) if domain.has_numbers else (np.int8, UNOBSERVED)
+        states = np.ma.filled(states.astype(np.result_type(states.dtype, kind)), gap)
     if not isinstance(states, jax.Array):
         states = jnp.asarray(states) if is_traced(states) else np.asarray(states)
+    if states.dtype == bool and not any(domain.given_states or ()):
+        states = states.astype(np.int8)  # among named states, True need not be the second
     if not (
         jnp.issubdtype(states.dtype, jnp.integer) or jnp.issubdtype(states.dtype, jnp.floating)
     ):
@@ -94,7 +132,8 @@ def checked_states(domain: Domain, states: Any) -> Real[AnyArray, "*batch V"]:
         sizes = domain.cardinalities.astype(np.int32)
         for start in range(0, len(rows), step):
             block = rows[start : start + step]
-            if (bad := is_no_state(block, sizes)).any():
+            bad = is_no_state(block, sizes)
+            if (bad := bad & ~domain.numeric if domain.has_numbers else bad).any():
                 row, column = np.argwhere(bad)[0]
                 name, names = domain.variable(column)
                 raise EvidenceError(

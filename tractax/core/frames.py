@@ -5,11 +5,11 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 
 from tractax.core.errors import EvidenceError, QueryError, listing
-from tractax.core.evidence import UNOBSERVED
-from tractax.core.labels import match_columns, state_index
+from tractax.core.evidence import UNOBSERVED, gaps_of
+from tractax.core.labels import match_columns, read_value, state_index
 from tractax.core.variables import Domain, Variable
 
 _BACKENDS = ("pandas", "polars", "pyarrow")
@@ -54,7 +54,7 @@ def _is_batch(data: object) -> bool:
     return type(data).__name__ in ("RecordBatch", "RecordBatchReader")
 
 
-def states_of_frame(domain: Domain, data: Any) -> Int[np.ndarray, "rows V"]:
+def states_of_frame(domain: Domain, data: Any) -> Real[np.ndarray, "rows V"]:
     if nw.dependencies.is_pandas_dataframe(data):  # a variable may have become part of the index
         levels = [n for n in data.index.names if str(n) in domain.index_of and n not in data]
         data = data.reset_index(levels) if levels else data
@@ -95,19 +95,21 @@ def is_series(data: object) -> bool:
 
 
 def side_by_side(
-    domain: Domain, columns: Mapping[int, Int[np.ndarray, " rows"]], rows: int
-) -> Int[np.ndarray, "rows V"]:
+    domain: Domain, columns: Mapping[int, Real[np.ndarray, " rows"]], rows: int
+) -> Real[np.ndarray, "rows V"]:
     """Columns of states as one array, in which the other variables are not observed."""
-    by_variable = np.full((len(domain), rows), UNOBSERVED, np.int32)
+    by_variable = np.repeat(gaps_of(domain)[:, None], rows, axis=1)
     for variable, column in columns.items():
         by_variable[variable] = column
     return np.ascontiguousarray(by_variable.T)
 
 
-def _states_of_series(variable: Variable, series: nw.Series) -> Int[np.ndarray, " rows"]:
+def _states_of_series(variable: Variable, series: nw.Series) -> Real[np.ndarray, " rows"]:
     if series.dtype.is_nested():
         raise EvidenceError(f"column {variable.name!r} holds {series.dtype}, not single states")
-    if series.dtype == nw.Object or (coded := _coded(series)) is None:
+    if not variable.states and series.dtype.is_numeric():
+        return numbers_of_series(series)
+    if not variable.states or series.dtype == nw.Object or (coded := _coded(series)) is None:
         return states_of_values(variable, series.to_list())
     codes, values = coded
     first_rows = np.full(len(values) + 1, len(codes))  # the last is for gaps
@@ -134,19 +136,19 @@ def _coded(series: nw.Series) -> tuple[Int[np.ndarray, " rows"], list] | None:
 
 def states_of_values(
     variable: Variable, values: Sequence[Any], lines: Sequence[int] | None = None
-) -> Int[np.ndarray, " rows"]:
+) -> Real[np.ndarray, " rows"]:
     """The state that each value names. Text from a file comes with the numbers of its `lines`."""
     from_file = lines is not None
     # True == 1 in a dict, but the two may name different states.
     keys = values if from_file else [v if type(v) is str else (type(v), str(v)) for v in values]
     first_rows = dict(zip(reversed(keys), range(len(keys) - 1, -1, -1), strict=True))
     known = {
-        key: state_index(
+        key: read_value(
             variable, values[row], f"line {lines[row]}" if lines else f"row {row}", from_file
         )
         for key, row in sorted(first_rows.items(), key=lambda item: item[1])
     }
-    return np.fromiter(map(known.__getitem__, keys), np.int32, len(keys))
+    return np.fromiter(map(known.__getitem__, keys), np.int32 if variable.states else float)
 
 
 def frame_of(columns: Mapping[str, Any], like: Any) -> Any:
@@ -165,10 +167,15 @@ def frame_of(columns: Mapping[str, Any], like: Any) -> Any:
     return native
 
 
-def frame_of_states(domain: Domain, states: Int[np.ndarray, "rows V"], like: Any) -> Any:
-    """A column of state names for each variable, with nulls for gaps."""
+def frame_of_states(domain: Domain, states: Real[np.ndarray, "rows V"], like: Any) -> Any:
+    """A column of state names or of numbers for each variable, with nulls or NaN for gaps."""
+
+    def named(states: tuple[str, ...], column: np.ndarray) -> list:
+        indices = np.where(column >= 0, column, UNOBSERVED).astype(np.int32)
+        return np.array([*states, None], object)[indices].tolist()
+
     columns = {
-        variable.name: np.array([*variable.states, None], object)[column].tolist()
-        for variable, column in zip(domain.variables, states.T, strict=True)
+        name: named(own, column) if own else np.array(column, float)
+        for (name, own), column in zip(domain.variables, states.T, strict=True)
     }
     return frame_of(columns, like)

@@ -14,6 +14,26 @@ from tractax.core.variables import Domain, Variable
 _GAPS_IN_FILES = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
 
 
+def read_value(variable: Variable, value: Any, place: str = "", from_file: bool = False) -> float:
+    """`state_index`; or for a numeric variable the number, with NaN for a gap."""
+    if variable.states:
+        return state_index(variable, value, place, from_file)
+    if is_gap(value) or (from_file and value.strip().casefold() in _GAPS_IN_FILES):
+        return math.nan
+    if math.isnan(number := _number(value)):
+        problem = (
+            "has a comma; write decimals with a point" if "," in str(value) else "is no number"
+        )
+        raise EvidenceError(f"{_where(variable, place)}: {value!r} {problem}")
+    return number
+
+
+def numbers_of_states(variable: Variable) -> np.ndarray | None:
+    """The number that each state names, if all of them name one."""
+    numbers = np.array([_number(state) for state in variable.states])
+    return numbers if np.isfinite(numbers).all() else None
+
+
 def state_index(variable: Variable, value: Any, place: str = "", from_file: bool = False) -> int:
     """The state that a value names, or -1 for a gap. A value is never taken as a position.
 
@@ -26,7 +46,7 @@ def state_index(variable: Variable, value: Any, place: str = "", from_file: bool
     states = variable.states
     if isinstance(value, str) and value in states:
         return states.index(value)
-    if _is_gap(value):
+    if is_gap(value):
         return UNOBSERVED
     if from_file and _binary(states) and value.strip().casefold() in ("true", "false"):
         value = value.strip().casefold() == "true"
@@ -49,12 +69,16 @@ def state_index(variable: Variable, value: Any, place: str = "", from_file: bool
     if len(matches) == 1:
         return matches[0]
     value = value.item() if isinstance(value, np.generic) else value
-    where = f"column {variable.name!r}, {place}" if place else repr(variable.name)
     problem = "matches several states" if matches else "is not a state"
+    where = _where(variable, place)
     raise EvidenceError(f"{where}: {value!r} {problem}; the states are {listing(states, 30)}")
 
 
-def _is_gap(value: Any) -> bool:
+def _where(variable: Variable, place: str) -> str:
+    return f"column {variable.name!r}, {place}" if place else repr(variable.name)
+
+
+def is_gap(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, numbers.Real):
@@ -66,10 +90,10 @@ def _binary(states: Sequence[str]) -> bool:
     return sorted(states) == ["0", "1"]
 
 
-def _number(text: str) -> float:
+def _number(text: Any) -> float:
     try:
         return float(text)
-    except ValueError:
+    except (TypeError, ValueError):
         return math.nan
 
 

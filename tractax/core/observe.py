@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
@@ -11,7 +12,7 @@ from jaxtyping import Float
 
 from tractax.core.arrays import AnyArray, as_floats, is_traced
 from tractax.core.errors import EvidenceError
-from tractax.core.evidence import UNOBSERVED, Evidence, checked_states
+from tractax.core.evidence import UNOBSERVED, Evidence, Interval, checked_states, gaps_of
 from tractax.core.frames import (
     in_order_of_states,
     is_frame,
@@ -19,7 +20,7 @@ from tractax.core.frames import (
     states_of_frame,
     states_of_values,
 )
-from tractax.core.labels import match_columns, state_index
+from tractax.core.labels import match_columns, numbers_of_states, state_index
 from tractax.core.variables import Domain, Name, Variable
 from tractax.core.zeros import log, log_product
 
@@ -60,10 +61,9 @@ def observe(
     total = numpy.concatenate(pieces, axis=-1, dtype=jnp.result_type(float))
     if known.log_likelihood is not None:
         total = log_product(total, known.log_likelihood)
-    states = known.states
     if known.shape != batch:
-        states = numpy.broadcast_to(states, (*batch, len(domain)))
-    return Evidence(domain, states, total)
+        known = jax.tree.map(lambda x: numpy.broadcast_to(x, (*batch, x.shape[-1])), known)
+    return Evidence(domain, known.states, total, known.intervals, known.bounded)
 
 
 def _hard(domain: Domain, data: Any) -> tuple[Evidence, _Soft]:
@@ -95,11 +95,19 @@ def _from_names(domain: Domain, data: Mapping[Name, Any]) -> tuple[Evidence, _So
     indexes = [value.index for value in data.values() if nw.dependencies.is_pandas_series(value)]
     if not all(index.equals(indexes[0]) for index in indexes):
         raise EvidenceError("the series have different indexes; align them in a DataFrame")
-    columns, allowed = {}, []
+    columns, allowed, intervals = {}, [], {}
     for name, value in data.items():
         index = domain.index(name)
         variable = domain.variable(index)
-        if isinstance(value, str):
+        if isinstance(value, Interval):
+            ends = _ends(variable, value)
+            if variable.states:
+                allowed.append((index, _within(variable, *ends)))
+            else:
+                intervals[index] = ends
+        elif not variable.states:
+            columns[index] = _numbers(variable, value)
+        elif isinstance(value, str):
             columns[index] = state_index(variable, value)
         elif is_traced(value):
             raise EvidenceError(
@@ -110,17 +118,60 @@ def _from_names(domain: Domain, data: Mapping[Name, Any]) -> tuple[Evidence, _So
             chosen = _allowed(variable, value)
             allowed.append((index, log(np.isin(range(len(variable.states)), chosen) * 1.0)))
         else:
-            values = np.ma.asarray(value, object)  # a masked cell is listed as None
-            columns[index] = states_of_values(variable, values.ravel().tolist()).reshape(
-                values.shape
-            )
-    shapes = {np.shape(column) for column in columns.values()} - {()}
+            columns[index] = _cells(variable, value)
+    bounded = tuple(sorted(intervals))
+    ends = [end for index in bounded for end in intervals[index]]
+    shapes = {np.shape(column) for column in (*columns.values(), *ends)} - {()}
     if len(shapes) > 1:
         raise EvidenceError(f"the columns of evidence have different shapes: {sorted(shapes)}")
-    states = np.full((*next(iter(shapes), ()), len(domain)), UNOBSERVED, np.int32)
+    batch = next(iter(shapes), ())
+    states = np.tile(gaps_of(domain), (*batch, 1))
     for index, column in columns.items():
-        states[..., index] = column
-    return Evidence(domain, states), allowed
+        if is_traced((states, column)):
+            states = jnp.asarray(states).at[..., index].set(column)
+        else:
+            states[..., index] = column
+    numpy: Any = jnp if is_traced(ends) else np
+    stacked = numpy.stack([numpy.broadcast_to(end, batch) for end in ends], -1) if ends else None
+    return Evidence(domain, states, None, stacked, bounded), allowed
+
+
+def _cells(variable: Variable, value: Any) -> np.ndarray:
+    values = np.ma.asarray(value, object)  # a masked cell is listed as None
+    return states_of_values(variable, values.ravel().tolist()).reshape(values.shape)
+
+
+def _numbers(variable: Variable, value: Any) -> AnyArray:
+    if isinstance(value, Set | list | tuple):
+        raise EvidenceError(
+            f"{variable.name!r} is numeric, so it takes a number, an array with one for each row, "
+            f"or tx.Interval(low, high), not a {type(value).__name__}"
+        )
+    is_plain = type(value) is np.ndarray and value.dtype.kind in "iuf"
+    return value if is_plain or isinstance(value, jax.Array) else _cells(variable, value)
+
+
+def _ends(variable: Variable, interval: Interval) -> tuple[AnyArray, AnyArray]:
+    try:
+        low, high = as_floats(interval.low), as_floats(interval.high)
+    except (TypeError, ValueError):
+        raise EvidenceError(f"the ends of {variable.name!r} are not numbers: {interval}") from None
+    is_comparable = low.shape == high.shape or not (low.ndim and high.ndim)
+    if not is_comparable or (not is_traced((low, high)) and not (low <= high).all()):
+        raise EvidenceError(
+            f"the interval of {variable.name!r} needs low <= high in every row, with inf and not "
+            "NaN for an open end"
+        )
+    return low, high
+
+
+def _within(variable: Variable, low: AnyArray, high: AnyArray) -> AnyArray:
+    """Soft evidence that allows the states whose names are numbers in an interval."""
+    if (numbers := numbers_of_states(variable)) is None:
+        raise EvidenceError(f"the states of {variable.name!r} are no numbers; give a set of them")
+    numpy: Any = jnp if is_traced((low, high)) else np
+    inside = numpy.stack([(low <= number) & (number <= high) for number in numbers], axis=-1)
+    return numpy.where(inside, 0.0, -np.inf)
 
 
 def _allowed(variable: Variable, states: Collection) -> list[int]:
@@ -147,15 +198,22 @@ def _from_rows(domain: Domain, data: Sequence[Mapping[Name, Any]]) -> Evidence:
         except EvidenceError as error:
             raise EvidenceError(f"row {number}: {error}") from None
     states, soft = np.stack([row.states for row in rows]), [row.log_likelihood for row in rows]
-    if all(weights is None for weights in soft):
-        return Evidence(domain, states)
+    bounded = tuple(sorted({index for row in rows for index in row.bounded}))
+    ends = np.tile([-np.inf, np.inf], (len(rows), len(bounded), 1))
+    for own, row in zip(ends, rows, strict=True):
+        if row.intervals is not None:
+            own[np.searchsorted(bounded, row.bounded)] = row.intervals.reshape(-1, 2)
     neutral = np.zeros(domain.state_count, jnp.result_type(float))
-    return Evidence(domain, states, np.stack([neutral if row is None else row for row in soft]))
+    is_soft = any(row is not None for row in soft)
+    weights = np.stack([neutral if row is None else row for row in soft]) if is_soft else None
+    intervals = ends.reshape(len(rows), -1) if bounded else None
+    return Evidence(domain, states, weights, intervals, bounded)
 
 
 def _soft(domain: Domain, name: Name, given: Any, in_logs: bool) -> tuple[int, AnyArray]:
     index = domain.index(name)
-    size = domain.cardinalities[index]
+    if not (size := domain.cardinalities[index]):
+        raise EvidenceError(f"{name!r} is numeric, so it has no states to weigh; use tx.Interval")
     # The index of a table labels rows of evidence, so only its columns can name states.
     in_pandas = nw.dependencies.is_pandas_dataframe(given)
     labelled = is_labelled(given.iloc[:0].reset_index(drop=True) if in_pandas else given)

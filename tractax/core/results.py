@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, KeysView
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Real
 
 from tractax.core.errors import QueryError, UnknownVariable, counted
-from tractax.core.evidence import is_known
+from tractax.core.evidence import is_known, named_values
 from tractax.core.frames import frame_of, frame_of_states
 from tractax.core.variables import Domain, Name, Variable
 
@@ -35,43 +35,76 @@ class _ByName(eqx.Module):
         return iter(self.keys())
 
 
+class Spread(NamedTuple):
+    """What `Marginals` holds for a numeric variable."""
+
+    mean: Float[Array, "*batch"]
+    variance: Float[Array, "*batch"]
+
+
+class Moments(NamedTuple):
+    """What `tx.moments` returns."""
+
+    mean: Float[Array, "*batch n"]
+    covariance: Float[Array, "*batch n n"]
+
+
 class Marginals(_ByName):
     """The distribution of each variable, given each row of evidence. Index it by name.
+
+    A categorical variable gives its probabilities, and a numeric one its `mean` and `variance`.
 
     Attributes:
         probs: The distributions side by side, in the order of `variables`.
         log_partition: The log of the total weight that agrees with the evidence.
         converged: Always true for an exact answer.
+        numeric: The numeric variables side by side, if there are any.
     """
 
     probs: Float[Array, "*batch states"]
     log_partition: Float[Array, "*batch"]
     converged: Bool[Array, ""]
+    numeric: Spread | None = None
 
-    def __getitem__(self, name: Name) -> Float[Array, "*batch K"]:
+    def __getitem__(self, name: Name) -> Any:
         try:
             index = self.domain.index(name)
         except UnknownVariable as error:
             raise UnknownVariable(f"{error} (with query=, only those are answered)") from None
+        if self.numeric is not None and self.domain.numeric[index]:
+            return Spread(*(x[..., self.domain.numeric[:index].sum()] for x in self.numeric))
         start, size = int(self.domain.starts[index]), int(self.domain.cardinalities[index])
         return _columns(self.probs, start, size)
 
     def to_dict(self) -> dict[str, dict[str, float]]:
         """For one row, each variable's states with their probabilities."""
-        probs = iter(_one_row(self.probs))
-        return {name: {state: next(probs) for state in states} for name, states in self.variables}
+        numbers = iter(_one_row(self._side_by_side()))
+        return {
+            name: {state: next(numbers) for state in states or Spread._fields}
+            for name, states in self.variables
+        }
+
+    def _side_by_side(self) -> np.ndarray:
+        """`probs`, with the mean and the variance of each numeric variable in its place."""
+        probs, domain = np.asarray(self.probs), self.domain
+        if self.numeric is None:
+            return probs
+        spread = np.stack(self.numeric, axis=-1).reshape(*probs.shape[:-1], -1)
+        return np.insert(probs, domain.starts[:-1][domain.numeric].repeat(2), spread, axis=-1)
 
     def to_frame(self, like: Any = "pandas") -> Any:
         """A table with a row for each row of evidence and a column `variable=state` for each state.
+
+        A numeric variable has the columns `variable=mean` and `variable=variance`.
 
         Args:
             like: `"pandas"`, `"polars"` or `"pyarrow"`; or the table of evidence, whose kind and
                 index the result then takes.
         """
-        names = [f"{name}={state}" for name, states in self.variables for state in states]
+        names = [f"{name}={x}" for name, states in self.variables for x in states or Spread._fields]
         if len(set(names)) < len(names):
             raise QueryError("names that hold '=' would give two columns the same name")
-        rows = np.asarray(self.probs).reshape(self.log_partition.size, len(names))
+        rows = self._side_by_side().reshape(self.log_partition.size, len(names))
         return frame_of(dict(zip(names, rows.T, strict=True)), like)
 
     def __repr__(self) -> str:
@@ -89,22 +122,23 @@ class MostProbable(_ByName):
     """The heaviest joint state, given each row of evidence. Index it by name for a state's index.
 
     Attributes:
-        state: The index of each variable's state, or -1 where it was summed out.
+        state: The index of each variable's state, or -1 where it was summed out. A numeric
+            variable has its value, or NaN, and makes the array one of floats.
         log_weight: The log weight of that state with the evidence; for a network, its log joint.
         exact: Whether no other state is heavier.
     """
 
-    state: Int[Array, "*batch V"]
+    state: Real[Array, "*batch V"]
     log_weight: Float[Array, "*batch"]
     exact: Bool[Array, ""]
 
-    def __getitem__(self, name: Name) -> Int[Array, "*batch"]:
-        return self.state[..., self.domain.index(name)]
+    def __getitem__(self, name: Name) -> Real[Array, "*batch"]:
+        column = self.state[..., index := self.domain.index(name)]
+        return column if self.domain.numeric[index] else column.astype(np.int32)
 
-    def to_dict(self) -> dict[str, str]:
+    def to_dict(self) -> dict[str, Any]:
         """For one row, the name of each variable's state, leaving out those summed out."""
-        pairs = zip(self.variables, _one_row(self.state), strict=True)
-        return {name: states[index] for (name, states), index in pairs if index >= 0}
+        return named_values(self.domain, np.array(_one_row(self.state)))
 
     def to_frame(self, like: Any = "pandas") -> Any:
         """A table of state names, null where summed out. See `Marginals.to_frame` for `like`."""
@@ -156,7 +190,7 @@ def _columns(array: Array, start: int, size: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, start, size, axis=-1)
 
 
-def _one_row(array: Array) -> list:
+def _one_row(array: Array | np.ndarray) -> list:
     if array.ndim > 1:
         raise QueryError(f"to_dict is for one row, not {array.shape[:-1]}; use to_frame")
     return array.tolist()

@@ -10,16 +10,17 @@ each direction. Reverse mode therefore needs nothing but forward mode, to any or
 """
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from tractax.core.errors import QueryError
 from tractax.core.tiling import map_shards, map_tiles
@@ -38,8 +39,18 @@ class Kernel(Protocol):
         ...
 
 
+class Pooled(NamedTuple):
+    """Components that will be added up over the rows that count. A field may do that itself."""
+
+    components: frozenset[int]
+    counts: Bool[Array, " rows"]
+
+
 class GradientField(Protocol):
-    """The gradient of a sum over rows, row by row. It must be hashable, and allow `jax.jvp`."""
+    """The gradient of `sum(point[0] * f(point[1:]))`, row by row.
+
+    It must be hashable, and allow `jax.jvp`.
+    """
 
     def __call__(
         self,
@@ -47,6 +58,7 @@ class GradientField(Protocol):
         point: Sequence[Array],
         wanted: tuple[int, ...],
         differentiated: bool,
+        pooled: Pooled | None = None,
     ) -> Sequence[Array]:
         """Each row's derivative with respect to `point[i]`, for each `i` in `wanted`.
 
@@ -65,11 +77,15 @@ def map_rows(
 
 
 def gradient_of_rows(
-    field: GradientField, fixed: Sequence[Array], point: Sequence[Array], wanted: tuple[int, ...]
+    field: GradientField,
+    fixed: Sequence[Array],
+    point: Sequence[Array],
+    wanted: tuple[int, ...],
+    summed: Collection[int] = (),
 ) -> list[Array]:
-    """Components of the field for each row of `fixed[0]`, differentiable in `point`."""
-    rows = len(fixed[0])
-    outputs = [jax.ShapeDtypeStruct((rows, *point[i].shape[1:]), point[i].dtype) for i in wanted]
+    """Components of the field for each row of `fixed[0]`, or `summed`; differentiable in `point`."""
+    rows = [1 if i in summed else len(fixed[0]) for i in range(len(point))]
+    outputs = [jax.ShapeDtypeStruct((rows[i], *point[i].shape[1:]), point[i].dtype) for i in wanted]
     kernel = _Derivative(field, len(fixed), len(point), wanted, directions=())
     return _bind(kernel, [*map(jax.lax.stop_gradient, fixed), *point], outputs)
 
@@ -101,12 +117,18 @@ class _Derivative:
         components = [component for direction in directions for component in direction.values()]
         return _bind(kernel, [*fixed, *point, *components], outputs)
 
-    def __call__(self, *arguments: Array) -> Sequence[Array]:
+    def __call__(
+        self, *arguments: Array, summed: Sequence[bool] = (), counts: Array | None = None
+    ) -> Sequence[Array]:
         fixed, point, directions = self.split(arguments)
+        components = frozenset(itertools.compress(self.wanted, summed))
+        pooled = None if counts is None else Pooled(components, counts)
+        if self.directions == ((0,),) and 0 not in self.wanted:  # these are linear in `point[0]`
+            return self.field(fixed, [directions[0][0], *point[1:]], self.wanted, False, pooled)
 
         def derivative(point: list[Array], directions: list[dict[int, Array]]) -> Sequence[Array]:
             if not directions:
-                return self.field(fixed, point, self.wanted, bool(self.directions))
+                return self.field(fixed, point, self.wanted, bool(self.directions), pooled)
             *others, last = directions
 
             def moved(changed: dict[int, Array]) -> Sequence[Array]:
@@ -182,7 +204,10 @@ def _lower(context: Any, *operands: Any, kernel: Kernel, outputs: tuple) -> Any:
         mesh = AbstractMesh((devices,), ("rows",), (AxisType.Auto,))
 
     def tiled(*arguments: Array) -> list[Array]:
-        return map_tiles(kernel, arguments, kernel.tile_rows(module.platforms[0]), summed)
+        most = kernel.tile_rows(module.platforms[0])
+        if isinstance(kernel, _Derivative):
+            return map_tiles(partial(kernel, summed=summed), arguments, most, summed, pools=True)
+        return map_tiles(kernel, arguments, most, summed)
 
     def sharded(*arguments: Array) -> Sequence[Array]:
         return map_shards(tiled, arguments, mesh, summed)

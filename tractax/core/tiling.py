@@ -20,6 +20,7 @@ def map_tiles(
     arguments: Sequence[Array],
     most: int,
     summed: Sequence[bool],
+    pools: bool = False,
 ) -> list[Array]:
     """Apply `function`, which treats rows independently, to tiles of the arguments.
 
@@ -28,6 +29,8 @@ def map_tiles(
         arguments: Arrays with as many rows as the first, or with one row that all rows share.
         most: The most rows in a tile.
         summed: Which results are added up over the rows, to leave one.
+        pools: Whether `function` takes `counts=`, which of its rows are new, and may then add up
+            a summed result itself.
     """
     if (rows := len(arguments[0])) == 1:
         return list(function(*arguments))
@@ -46,13 +49,16 @@ def map_tiles(
             x if whole is None else lax.dynamic_slice_in_dim(whole, start, width)
             for x, whole in pairs
         )
-        results = list(zip(function(*tile), summed, strict=True))
         counts = fresh & (start + jnp.arange(width) < rows)
-        return [x for x, adds in results if not adds], [
-            jnp.where(counts.reshape(-1, *(1,) * (x.ndim - 1)), x, 0).sum(0)
-            for x, adds in results
-            if adds
-        ]
+        answers = function(*tile, counts=counts) if pools else function(*tile)
+        results = list(zip(answers, summed, strict=True))
+
+        def total(x: Array) -> Array:
+            if len(x) < width:
+                return x[0]
+            return jnp.where(counts.reshape(-1, *(1,) * (x.ndim - 1)), x, 0).sum(0)
+
+        return [x for x, adds in results if not adds], [total(x) for x, adds in results if adds]
 
     kept, sums = map(iter, fold_tiles(tile_at, padded, width))
     return [next(sums)[None] if adds else next(kept)[:rows] for adds in summed]

@@ -1,12 +1,12 @@
-"""Named discrete variables."""
+"""Named variables: categorical ones, which have states, and numeric ones, which have none."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from tractax.core.arrays import Indices, ranges, run_of, starts_of
 from tractax.core.errors import ModelError, QueryError, UnknownVariable, listing, near_miss
@@ -22,7 +22,7 @@ Declaration = Mapping[str, int | Sequence[object]] | Sequence[int] | Int[np.ndar
 
 
 class Variable(NamedTuple):
-    """A variable's name, and the names of its states in index order."""
+    """A variable's name, and the names of its states in index order; none, if it is a number."""
 
     name: str
     states: tuple[str, ...]
@@ -36,7 +36,8 @@ class Domain(Frozen):
     given_states: tuple[tuple[str, ...] | None, ...] | None = None
 
     @staticmethod
-    def declare(declaration: Declaration) -> "Domain":
+    def declare(declaration: Declaration, numeric: Collection[str] = ()) -> "Domain":
+        """The variables that are `numeric` are declared with no states."""
         if not isinstance(declaration, Mapping):
             counts = np.array(declaration)
             if counts.ndim != 1 or (counts.size and counts.dtype.kind not in "iu"):
@@ -48,16 +49,17 @@ class Domain(Frozen):
             given if named is None else len(named)
             for given, named in zip(declaration.values(), states, strict=True)
         ]
-        return Domain(np.array(counts, np.int64), names, states)._checked()
+        return Domain(np.array(counts, np.int64), names, states)._checked(numeric)
 
-    def _checked(self) -> "Domain":
+    def _checked(self, numeric: Collection[str] = ()) -> "Domain":
         if not len(self):
             raise ModelError("a model needs at least one variable")
         for index in np.flatnonzero((self.cardinalities < 1) | (self.cardinalities > MAX_STATES)):
-            raise ModelError(
-                f"variable {self.name(index)!r} has {self.cardinalities[index]:,} states; "
-                f"it needs between 1 and {MAX_STATES:,}"
-            )
+            if self.name(index) not in numeric:
+                raise ModelError(
+                    f"variable {self.name(index)!r} has {self.cardinalities[index]:,} states; "
+                    f"it needs between 1 and {MAX_STATES:,}"
+                )
         return self
 
     def __len__(self) -> int:
@@ -74,6 +76,14 @@ class Domain(Frozen):
     @cached_property
     def variables(self) -> tuple[Variable, ...]:
         return tuple(map(self.variable, range(len(self))))
+
+    @cached_property
+    def numeric(self) -> Bool[np.ndarray, " V"]:
+        return self.cardinalities == 0
+
+    @cached_property
+    def has_numbers(self) -> bool:
+        return bool(self.numeric.any())
 
     @cached_property
     def index_of(self) -> dict[str, int]:
@@ -110,6 +120,19 @@ class Domain(Frozen):
             return self
         states = self.given_states and tuple(self.given_states[index] for index in indices)
         return Domain(self.cardinalities[list(indices)], tuple(map(self.name, indices)), states)
+
+    def joined(self, other: "Domain") -> "Domain":
+        """These variables, and then those that only `other` has. Shared ones must agree."""
+        if self == other:
+            return self
+        states = dict(self.variables)
+        for name, theirs in other.variables:
+            if (ours := states.setdefault(name, theirs)) != theirs:
+                shown = [f"the states {listing(x)}" if x else "numbers" for x in (ours, theirs)]
+                raise ModelError(f"{name!r} takes {shown[0]} in one model, {shown[1]} in another")
+        if len(states) == len(self):
+            return self
+        return Domain.declare(states, {name for name in states if not states[name]})
 
     def index(self, name: Name) -> int:
         if (index := self.index_of.get(str(name))) is not None:

@@ -8,11 +8,12 @@ them with `gated` first.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.core.arrays import AnyArray, differentiated_as
+from tractax.core.arrays import AnyArray, Indices, differentiated_as, over_runs
 
 _MARK = float(np.float32(-1.2345678e38))  # no round number, so that nobody's own mask is this
 
@@ -52,6 +53,13 @@ def log_product(first: AnyArray, second: AnyArray) -> AnyArray:
         return first + second
     a, b = map(gated, jnp.broadcast_arrays(first, second))
     return Gated(a.logs + b.logs, a.gates * b.gates).marked()
+
+
+def log_normalised(logits: Float[Array, "n *rest"], runs: Indices) -> Float[Array, "n *rest"]:
+    """The softmax, in logarithms, of runs of these lengths along the first axis."""
+    logs, gates = gated(logits)
+    shifted = logs - over_runs(jax.lax.stop_gradient(logits), runs, largest=True)
+    return Gated(shifted - over_runs(jnp.exp(shifted) * gates, runs, then=jnp.log), gates).marked()
 
 
 def _marked_log(weights: Array) -> Array:

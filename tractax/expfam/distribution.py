@@ -92,6 +92,10 @@ class Distribution(eqx.Module):
     def _variance(self) -> Value:
         raise self._lacks("a variance", "_variance")
 
+    def _log_tails(self, x: Value, /) -> tuple[Floats, Floats]:
+        """For single numbers, `log P(X <= x)` and `log P(X > x)`."""
+        raise self._lacks("the probability of an interval", "_log_tails")
+
     def _allows(self, x: Value, /) -> Bool[Array, "..."] | bool:
         """The part of the support that depends on the parameters."""
         return True

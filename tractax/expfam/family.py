@@ -40,6 +40,8 @@ class Family(Distribution):
 
     _location: ClassVar[str | None] = None
     """A parameter that only shifts the family. Natural parameters lose digits as it grows."""
+    _base_natural: ClassVar[Any] = None
+    """If `log h(x)` is `b·t(x)`, this `b`: the product of two members is then one too."""
 
     def __check_init__(self) -> None:
         if self._inherits("_natural") != self._inherits("_from_natural"):

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.core.arrays import Indices, first_of, run_of, take
+from tractax.core.arrays import Indices, first_of, run_of
 from tractax.core.errors import ModelError, counted, listing
 from tractax.core.variables import Declaration, Domain, Name
-from tractax.core.zeros import Gated, gated, log, unmarked
+from tractax.core.zeros import gated, log, log_normalised, unmarked
 from tractax.graphs.dag import check_acyclic
 from tractax.graphs.factor_graph import FactorGraph, Scopes, Table
 from tractax.graphs.model import GraphicalModel, as_table
@@ -118,25 +118,18 @@ class BayesNet(GraphicalModel):
         return FactorGraph(self.structure, self.log_weights())
 
     def log_weights(self) -> Float[Array, " P"]:
-        rows, logits = _row_of_parameter(self.structure), self._checked_parameters()
-        count = int(rows[-1]) + 1
-        by_row = {"num_segments": count, "indices_are_sorted": True, "mode": "promise_in_bounds"}
-        largest = jax.ops.segment_max(jax.lax.stop_gradient(logits), rows, **by_row)
-        logs, gates = gated(logits)
-        shifted = logs - take(largest, rows)
-        log_totals = jnp.log(jax.ops.segment_sum(jnp.exp(shifted) * gates, rows, **by_row))
-        return Gated(shifted - take(log_totals, rows), gates).marked()
+        return log_normalised(self._checked_parameters(), _row_lengths(self.structure))
 
     def __repr__(self) -> str:
         return self._summary(counted(len(self.structure.scope_variables) - len(self.domain), "arc"))
 
 
 @lru_cache(maxsize=32)
-def _row_of_parameter(structure: Structure) -> Indices:
+def _row_lengths(structure: Structure) -> Indices:
     sizes = np.diff(structure.table_starts)
     widths = np.empty_like(sizes)
     widths[structure.table_of] = structure.domain.cardinalities
-    return run_of(np.repeat(widths, sizes // widths))[structure.support].astype(np.int32)
+    return np.bincount(run_of(np.repeat(widths, sizes // widths))[structure.support])
 
 
 def _build(domain: Domain, groups: Sequence[Factors], support: Support) -> BayesNet:

@@ -43,8 +43,8 @@ def answered(
     circuit = lowering.circuit_for(model, evidence, asked=asked, maximised=maximised)
     count = int(np.prod(evidence.shape))
     if (
-        circuit.plan.term_count * count < lowering.WORTH_A_PLAN
-        or not isinstance(model, GraphicalModel)
+        not isinstance(model, GraphicalModel)
+        or circuit.plan.term_count * count < lowering.WORTH_A_PLAN
         or not _is_in_one_place((model, evidence))
     ):
         return query(circuit, evidence)

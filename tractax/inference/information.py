@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.circuits import information
+from tractax.circuits import information, numeric
+from tractax.circuits.algebra import product
 from tractax.circuits.circuit import Circuit
+from tractax.circuits.structures.properties import require_deterministic
 from tractax.core.arrays import take
 from tractax.core.errors import QueryError, listing
 from tractax.core.variables import Names
@@ -24,19 +26,21 @@ from tractax.expfam.numerics.basics import safe_log
 from tractax.expfam.numerics.deviance import deviance
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.pairing import covering
-from tractax.inference.lowering import Model, circuit_for, graph_of
+from tractax.inference.lowering import Model, circuit_for, graph_of, is_written
 from tractax.inference.verbs import joint, observed, require_possible
 
 
 def entropy(model: Model | Distribution, evidence: Any = None) -> Float[Array, "*batch"]:
     """The entropy of what each row leaves unobserved. On a graph it costs three units.
 
-    Impossible evidence is treated as by `marginals`.
+    Impossible evidence is treated as by `marginals`. A circuit must be deterministic.
     """
     if isinstance(model, Distribution):
         return families.entropy(model, evidence)
     evidence = observed(model, evidence)
-    result = information.entropy(circuit_for(model, evidence), evidence)
+    circuit = circuit_for(model, evidence)
+    require_deterministic(circuit.structure, "an entropy")
+    result = (numeric if circuit.domain.has_numbers else information).entropy(circuit, evidence)
     if not evidence.shape:
         require_possible(evidence, jnp.where(jnp.isnan(result), -jnp.inf, result))
     return result
@@ -47,10 +51,13 @@ def kl(p: Model | Family, q: Model | Family) -> Float[Array, "*batch"]:
 
     The two are members of one family, or graphs with the same variables and states in any order.
     Graphs are compiled together, which costs more than either if their structures differ.
+    Circuits must be deterministic and compatible, and cost as their product.
     """
     if isinstance(p, Distribution) or isinstance(q, Distribution):
         return families.kl(p, q)
     nothing, other = observed(p, None), observed(q, None)
+    if is_written(p) or is_written(q):
+        return product.kl(p, q)
     first, second = graph_of(p), graph_of(q)
     structure, entries = covering(first.structure, second.structure)
     weights, log_ratios = _paired(first, second, entries.astype(np.int32))
@@ -120,6 +127,9 @@ def fisher_product(model: Model | Family, vector: Any) -> Any:
     if isinstance(model, Distribution):
         return families.fisher(model, "_fisher_product", vector)
     circuit = circuit_for(model, observed(model, None))
+    require_deterministic(circuit.structure, "the Fisher information")
+    if circuit.domain.has_numbers:
+        raise QueryError("the Fisher information of a circuit needs categorical variables")
     if jax.tree.structure(vector) != jax.tree.structure(model):
         raise QueryError("the vector must be a pytree like the model, as its gradient is")
     if isinstance(model, Circuit):

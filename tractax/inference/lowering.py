@@ -2,16 +2,23 @@
 
 import dataclasses
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from tractax.circuits import numeric, queries
+from tractax.circuits.algebra.rewriting import node_by_node
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import MAX_BYTES, plan_for
 from tractax.circuits.compiler.search import first_cost
 from tractax.circuits.compiler.tensors import Request
 from tractax.circuits.plan import Plan
-from tractax.core.errors import QueryError, TooLarge, listing
-from tractax.core.evidence import Evidence, is_known
+from tractax.circuits.structures.plans import plan_of
+from tractax.circuits.structures.properties import not_deterministic, require_tractable
+from tractax.circuits.structures.regions import Regions
+from tractax.circuits.structures.wiring import scope_of
+from tractax.core.errors import MissingProperty, QueryError, TooLarge, listing
+from tractax.core.evidence import Evidence, is_known, is_observed
 from tractax.graphs.model import GraphicalModel
 from tractax.graphs.structure import Structure
 
@@ -44,6 +51,11 @@ def circuit_for(
         maximised: For marginal MAP, the variables to maximise over.
         repeatable: Whether the choice must not depend on earlier calls, which would change samples.
     """
+    if is_written(model):
+        assert isinstance(model, Circuit)
+        if maximised is not None:
+            return _for_marginal_map(model, evidence, maximised)
+        return Circuit(model.model, model.compiled, asked) if asked else model
     if isinstance(model, Circuit):
         _check_question(model, asked)
         _check_evidence(model.plan, evidence)
@@ -54,6 +66,38 @@ def circuit_for(
     general = Request(model.normalised, maximised=_set(maximised))
     plan = _plan(model.structure, general, evidence, asked, repeatable)
     return Circuit(model, plan, asked or None)
+
+
+def is_written(model: object) -> bool:
+    """Whether this is a circuit with a structure of its own, and no graph behind it."""
+    return isinstance(model, Circuit) and not isinstance(model.structure, Plan)
+
+
+def queries_for(model: Model) -> Any:
+    return numeric if model.domain.has_numbers else queries
+
+
+def always_observed(evidence: Evidence) -> tuple[int, ...]:
+    """The variables that every row is known to observe."""
+    seen = _seen(evidence) if is_known(evidence.states) else np.zeros((1, 0), bool)
+    return tuple(np.flatnonzero(seen.all(axis=0)).tolist())
+
+
+def _for_marginal_map(circuit: Circuit, evidence: Evidence, maximised: tuple[int, ...]) -> Circuit:
+    """A sum may take its largest term if the maximised and observed variables tell which it is."""
+    purpose, advice = "marginal MAP", "; for a few variables, take the largest entry of tx.joint"
+    seen = scope_of(always_observed(evidence))
+    open_variables = scope_of(maximised) & ~seen
+    if isinstance(circuit.structure, Regions):
+        if not circuit.deterministic:
+            raise MissingProperty(
+                f"{purpose} needs marginal determinism, which a layered circuit lacks{advice}"
+            )
+        circuit = node_by_node(circuit, purpose)
+    require_tractable(circuit.structure, purpose)
+    if flaw := not_deterministic(circuit.structure, open_variables | seen, open_variables):
+        raise flaw.error(purpose, " of the variables that are maximised or observed" + advice)
+    return Circuit(circuit.model, plan_of(circuit.structure, open_variables))
 
 
 def request_of(circuit: Circuit, maximised: tuple[int, ...] | None) -> Request:
@@ -150,7 +194,8 @@ def _check_evidence(plan: Plan, evidence: Evidence) -> None:
 
 def _seen(evidence: Evidence) -> np.ndarray:
     """For each row and variable, whether it is observed."""
-    return np.asarray(evidence.states).reshape(-1, len(evidence.domain)) >= 0
+    domain = evidence.domain
+    return is_observed(domain, np.asarray(evidence.states).reshape(-1, len(domain)))
 
 
 def _weighted(evidence: Evidence) -> np.ndarray:

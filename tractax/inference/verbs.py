@@ -19,11 +19,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tractax import blocks
 from tractax.circuits import queries
 from tractax.circuits.circuit import Circuit
+from tractax.circuits.structures.properties import require_deterministic
+from tractax.core.arithmetic import LOG_COUNTING
 from tractax.core.errors import ImpossibleEvidence, QueryError, TooLarge
 from tractax.core.evidence import Evidence, is_known
 from tractax.core.observe import observe
 from tractax.core.results import Marginals, Mode, MostProbable
-from tractax.core.semirings import Semiring
+from tractax.core.semirings import COUNTING, Semiring
 from tractax.core.variables import Names
 from tractax.expfam import queries as families
 from tractax.expfam.distribution import Distribution
@@ -31,7 +33,14 @@ from tractax.expfam.values import read_shape
 from tractax.graphs.network import BayesNet
 from tractax.inference import ancestral
 from tractax.inference.grouping import answered
-from tractax.inference.lowering import Model, circuit_for, graph_of
+from tractax.inference.lowering import (
+    Model,
+    always_observed,
+    circuit_for,
+    graph_of,
+    is_written,
+    queries_for,
+)
 from tractax.inference.variational import queries as fitted
 from tractax.inference.variational.queries import LocalMarginals
 
@@ -47,7 +56,7 @@ def log_partition(model: Model | Distribution, evidence: Any = None) -> Float[Ar
     if isinstance(model, Distribution):
         return families.log_partition(model, evidence)
     evidence = observed(model, evidence)
-    return answered(queries.log_partition, model, evidence, asked=())
+    return answered(queries_for(model).log_partition, model, evidence, asked=())
 
 
 def log_prob(
@@ -63,14 +72,14 @@ def log_prob(
     if isinstance(model, Distribution):
         return families.log_prob(model, evidence)
     evidence = observed(model, evidence)
-    if isinstance(model.model if isinstance(model, Circuit) else model, BayesNet):
+    if getattr(model.model if isinstance(model, Circuit) else model, "normalised", False):
         return log_partition(model, evidence)
 
     def share(circuit: Circuit, evidence: Evidence) -> Array:
         whole = circuit
         if circuit.plan.required.any():
             whole = circuit_for(graph_of(model), Evidence.of_nothing(model.domain), asked=())
-        return queries.log_share(circuit, evidence, whole)
+        return queries_for(model).log_share(circuit, evidence, whole)
 
     return answered(share, model, evidence, asked=())
 
@@ -92,7 +101,7 @@ def marginals(model: Model | blocks.Model, evidence: Any = None) -> Marginals | 
         return fitted.marginals(model, evidence)
     evidence = observed(model, evidence)
     asked = model.query if isinstance(model, Circuit) else None
-    result = answered(queries.marginals, model, evidence, asked)
+    result = answered(queries_for(model).marginals, model, evidence, asked)
     require_possible(evidence, result.log_partition)
     return result
 
@@ -106,9 +115,13 @@ def joint(model: Model, names: Names, evidence: Any = None) -> Float[Array, "...
     evidence = observed(model, evidence)
     if isinstance(names, Mapping) or not (asked := model.domain.indices(names)):
         raise QueryError("a joint distribution needs at least one variable, before the evidence")
+    for number in (v for v in asked if model.domain.numeric[v]):
+        raise QueryError(
+            f"{model.domain.name(number)!r} is numeric, so it has no table; see tx.moments"
+        )
     if (size := math.prod(model.domain.cardinalities[list(asked)].tolist())) > MAX_JOINT_STATES:
         raise TooLarge(f"the joint table has {size:,} entries; the limit is {MAX_JOINT_STATES:,}")
-    table, log_z = answered(queries.joint, model, evidence, asked)
+    table, log_z = answered(queries_for(model).joint, model, evidence, asked)
     require_possible(evidence, log_z)
     return table
 
@@ -124,11 +137,14 @@ def most_probable(
 ) -> MostProbable | Mode:
     """The heaviest joint state that agrees with each row. Costs one unit.
 
+    On a circuit that is not deterministic it is the state of the heaviest term, and not `exact`.
+
     Args:
         model: A network, factor graph or circuit; or a family, for its mode.
         evidence: As for `marginals`; an impossible row of a batch gets states of -1.
         over: For marginal MAP, the variables to maximise over. The other unobserved ones are summed
-            out and get -1. That takes a plan of its own, which may be far wider.
+            out and get -1. That takes a plan of its own, which may be far wider. A circuit
+            that has no graph needs marginal determinism.
     """
     if isinstance(model, Distribution):
         if over is not None:
@@ -138,7 +154,11 @@ def most_probable(
     everything = tuple(range(len(model.domain)))
     chosen = everything if over is None else tuple(sorted(model.domain.indices(over)))
     asked = None if chosen == everything else chosen
-    result = answered(partial(queries.most_probable, over=chosen), model, evidence, asked, asked)
+    query = partial(queries_for(model).most_probable, over=chosen)
+    if is_written(model) and len({*chosen, *always_observed(evidence)}) == len(everything):
+        result = query(model, evidence, exact=model.deterministic)  # pyright: ignore
+    else:
+        result = answered(query, model, evidence, asked, asked)
     require_possible(evidence, result.log_weight)
     return result
 
@@ -174,7 +194,7 @@ def sample(
     if isinstance(model, BayesNet) and _says_nothing(evidence):
         return ancestral.sample(key, model, shape)
     circuit = circuit_for(model, evidence, repeatable=True)
-    samples, log_z = queries.sample(key, circuit, evidence, shape)
+    samples, log_z = queries_for(model).sample(key, circuit, evidence, shape)
     require_possible(evidence, log_z)
     return samples
 
@@ -183,8 +203,13 @@ def evaluate(model: Model, evidence: Any = None, *, semiring: Semiring) -> Any:
     """The sum, over the joint states that agree with each row, of the product of their weights.
 
     The sum and the product are those of `semiring`; see `tx.semirings`. Costs one unit.
+    A circuit that is not deterministic has several terms for a state, and the sum is over those.
     """
     evidence = observed(model, evidence)
+    if model.domain.has_numbers:
+        raise QueryError("tx.evaluate sums over states, which numeric variables do not have")
+    if is_written(model) and semiring in (COUNTING, LOG_COUNTING):
+        require_deterministic(model.structure, "counting states")
     return queries.evaluate(circuit_for(model, evidence), evidence, semiring)
 
 

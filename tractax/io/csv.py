@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Real
 
 from tractax.core.errors import EvidenceError, FormatError, counted
 from tractax.core.frames import side_by_side, states_of_values
@@ -26,7 +26,7 @@ _BLOCK = 2**14
 _Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
-def read(source: Source, domain: Domain) -> Int[np.ndarray, "rows V"]:
+def read(source: Source, domain: Domain) -> Real[np.ndarray, "rows V"]:
     """The states in each row below the header, the line that names the most variables."""
     separator, skipped, header = _header(source, domain)
     try:

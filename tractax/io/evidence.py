@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tractax.core.errors import EvidenceError, FormatError, QueryError
-from tractax.core.evidence import UNOBSERVED, Evidence
+from tractax.core.evidence import Evidence
 from tractax.core.frames import frame_of_states
 from tractax.core.observe import Likelihoods, observe
 from tractax.core.protocols import Discrete
@@ -31,6 +31,7 @@ def evidence(
         model: A network, factor graph or circuit.
         data: One of:
             a dict from a variable to a state, a set of allowed states, or an array of states;
+                or, for a numeric variable, to a number, an array or a `tx.Interval`;
             a list of such dicts, one for each row;
             a pandas, Polars or Arrow table with a column for each variable that it observes;
             an array `[..., V]` of indices of states, with -1 or NaN for gaps;
@@ -61,10 +62,12 @@ def to_frame(model: Discrete, states: Any, like: Any = "pandas") -> Any:
         like: `"pandas"`, `"polars"` or `"pyarrow"`; or a table, whose kind and index to take.
     """
     known = observe(domain := _domain(model), states)
-    if known.log_likelihood is not None:
-        raise EvidenceError("a table of states cannot hold soft evidence or sets of states")
+    if known.log_likelihood is not None or known.bounded:
+        raise EvidenceError(
+            "a table of states cannot hold soft evidence, sets of states or intervals"
+        )
     rows = np.asarray(known.states).reshape(-1, len(domain))
-    return frame_of_states(domain, np.where(rows >= 0, rows, UNOBSERVED).astype(np.int32), like)
+    return frame_of_states(domain, rows, like)
 
 
 def _domain(model: Discrete) -> Domain:

@@ -13,9 +13,12 @@ from jaxtyping import Int, PRNGKeyArray
 from tractax.blocks.bags import strips_of
 from tractax.blocks.data import Batch, Columns, packed, rows_in, weights_for
 from tractax.blocks.model import Model
-from tractax.core.errors import QueryError
+from tractax.circuits.circuit import Circuit
+from tractax.core.errors import require_count
+from tractax.core.evidence import Evidence
 from tractax.core.frames import is_frame, is_series
 from tractax.inference.variational.seeding import GOLDEN
+from tractax.learning.subjects import Subject, subject_of
 
 
 class Numbered(NamedTuple):
@@ -32,12 +35,12 @@ class Partition:
     each batch is spread evenly over the data however that is sorted, and no permutation is stored.
     """
 
-    def __init__(self, key: PRNGKeyArray, model: Model, data: Any, weights: Any) -> None:
-        columns = model._columns(data)
+    def __init__(self, key: PRNGKeyArray, subject: Subject, data: Any, weights: Any) -> None:
+        columns = subject.columns(data)
         self.columns: Columns = {
             name: np.asarray(x) if isinstance(x, jax.Array) else x for name, x in columns.items()
         }
-        self.counted, self.weights = model._names()[1], weights_for(columns, weights)
+        self.counted, self.weights = subject.counted, weights_for(columns, weights)
         self.rows = rows_in(columns)
         self.offset = int(jax.random.bits(key, (), np.uint32)) % self.rows
         self.stride = max(1, round(GOLDEN * self.rows))
@@ -68,19 +71,19 @@ class Partition:
         ) % self.rows
 
 
-def streamed(model: Model, stream: Iterable[Any]) -> Iterator[Numbered]:
+def streamed(subject: Subject, stream: Iterable[Any]) -> Iterator[Numbered]:
     """The user's batches, each padded to the longest so far so that few shapes are compiled."""
     size = strips = seen = 0
     for data in stream:
         if isinstance(data, Batch):
             yield Numbered(data, None)
             continue
-        columns = model._columns(data)
+        columns = subject.columns(data)
         rows, size = rows_in(columns), max(size, rows_in(columns))
         numbers = np.arange(size) % rows
         batch = packed(
             columns if rows == size else _rows_of(columns, numbers),
-            model._names()[1],
+            subject.counted,
             None,
             rows,
             strips,
@@ -100,13 +103,13 @@ def is_stream(data: Any) -> bool:
     return not is_rows and (callable(data) or isinstance(data, Iterable))
 
 
-def batches(key: PRNGKeyArray, model: Model, data: Any, size: int) -> Batch:
+def batches(key: PRNGKeyArray, model: Model | Circuit, data: Any, size: int) -> Batch:
     """All the rows, shuffled into a stack of batches of at most `size`, for `jax.lax.scan`.
 
     It is the way to scan over a sparse matrix, or over rows that do not divide evenly. Index the
     result for one batch.
     """
-    partition = Partition(key, model._meeting(data), data, None)
+    partition = Partition(key, subject_of(model, data), data, None)
     dealt = [part.batch for part in partition.dealt(count_of(partition.rows, size))]
     complete = all(batch.complete for batch in dealt)
     dealt = [Batch(batch.columns, batch.weights, batch.size, complete) for batch in dealt]
@@ -114,13 +117,16 @@ def batches(key: PRNGKeyArray, model: Model, data: Any, size: int) -> Batch:
 
 
 def count_of(rows: int, size: int) -> int:
-    if not isinstance(size, int | np.integer) or size < 1:
-        raise QueryError(f"the size of a batch must be a positive whole number, not {size!r}")
+    require_count(size, "the size of a batch")
     return -(-rows // int(size))
 
 
 def _is_table(data: Any) -> bool:
-    return isinstance(data, Mapping | Batch) or is_frame(data) or scipy.sparse.issparse(data)
+    return (
+        isinstance(data, Mapping | Batch | Evidence)
+        or is_frame(data)
+        or scipy.sparse.issparse(data)
+    )
 
 
 def _rows_of(columns: Columns, numbers: np.ndarray) -> Columns:

@@ -1,20 +1,34 @@
 """The verb that fits a model to data."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 from jaxtyping import PRNGKeyArray
 
 from tractax import blocks
+from tractax.circuits.circuit import Circuit
 from tractax.core.errors import QueryError
+from tractax.core.evidence import is_known, is_observed
 from tractax.core.results import Fit
 from tractax.expfam import fitting
 from tractax.expfam.family import Family
+from tractax.inference import CoordinateAscent
 from tractax.inference.variational.method import Method
 from tractax.learning import driver
+from tractax.learning.batching import is_stream
+from tractax.learning.circuits.methods import CircuitMethod, Descent, FlowEM, StochasticEM
+from tractax.learning.em import EM
+from tractax.learning.subjects import Circuits, evidence_of
 
-Model = TypeVar("Model", bound=Family | blocks.Model)
+Model = TypeVar("Model", bound=Family | blocks.Model | Circuit)
+
+_FEW_ROWS = 2048
+"""Up to this many, a circuit's EM takes all the rows at each step by default."""
 
 
 def fit(
@@ -22,7 +36,7 @@ def fit(
     data: Any,
     *,
     key: PRNGKeyArray | None = None,
-    method: Method | None = None,
+    method: Method | CircuitMethod | optax.GradientTransformation | None = None,
     valid: Any = None,
     fixed: str | Iterable[str] = (),
     weights: Any = None,
@@ -31,14 +45,14 @@ def fit(
     tolerance: float | None = None,
     progress: bool = True,
 ) -> Fit[Model]:
-    """A family's most likely parameters, or the posterior of a model made of blocks.
+    """The most likely parameters of a family or a circuit, or the posterior of a model of blocks.
 
     A family takes a few passes over the data, and its fit is differentiable in the data and the
     weights. Any other model takes steps of `method` on the host until a stopping rule holds.
 
     Args:
         model: A ready-made model or a `tx.blocks.Model`; a fitted one goes on from its posterior.
-            Or a family, which gives the shapes and the known parameters. A member of its batch
+            Or a circuit, whose data is evidence in any form. Or a family, which gives the shapes and the known parameters. A member of its batch
             whose rows have no weight is returned as it is.
         data: An array, a column or a table, in which NaN is a gap. For a family it broadcasts as
             for `tx.log_prob`, and the axes that the batch lacks are rows. Other models also take a
@@ -46,6 +60,9 @@ def fit(
             once, or a list, another iterable or a function that gives an iterator for each pass.
         key: For the start and the order of the rows. The default is `jax.random.key(0)`.
         method: By default `CoordinateAscent`, or `BirthMerge` for a process. A family takes none.
+            A circuit takes `EM`, `StochasticEM` or an Optax optimiser. By default it has its closed
+            form if it is deterministic and the rows have no gaps; else `EM`, in batches past 2,048
+            rows.
         valid: Held-out rows. The fit stops when they have got no likelier five times running, and
             returns the model under which they were likeliest. A family has no steps to stop.
         fixed: Names of global blocks, or of a family's parameters, that keep their values. A
@@ -62,16 +79,56 @@ def fit(
         EvidenceError: For a value outside the support.
         ModelError: If there is no maximum. Under `jit`, both make a family's `converged` false.
     """
-    if isinstance(model, blocks.Model):
+    if isinstance(model, blocks.Model | Circuit):
         options = driver.Options(valid, fixed, weights, batch_size, passes, tolerance, progress)
-        return driver.fit(model, data, jax.random.key(0) if key is None else key, method, options)
+        own = _fit_circuit if isinstance(model, Circuit) else _fit_blocks
+        return own(model, data, jax.random.key(0) if key is None else key, method, options)
     if not isinstance(model, Family):
         given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise QueryError(
-            "tx.fit takes a member of a family, such as Normal(0, 1), or a model such as "
-            f"tx.models.GaussianMixture(3), not {given}"
+            "tx.fit takes a member of a family, such as Normal(0, 1), a circuit, or a model such "
+            f"as tx.models.GaussianMixture(3), not {given}"
         )
     loops = {"method": method, "batch_size": batch_size, "passes": passes, "tolerance": tolerance}
     for name in (name for name, value in loops.items() if value is not None):
         raise QueryError(f"a family is fitted by matching its moments, and takes no {name}=")
     return fitting.fit(model, data, weights, fixed)  # pyright: ignore[reportReturnType]
+
+
+def _fit_blocks(
+    model: Any, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
+) -> Fit:
+    method = (model._method() or CoordinateAscent()) if method is None else method
+    if not isinstance(method, Method):
+        raise QueryError(f"method must be such as tx.inference.SVI(), not {method!r}")
+    return driver.fit(model, data, key, method, options)
+
+
+def _fit_circuit(
+    model: Any, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
+) -> Fit:
+    subject = Circuits(model)
+    if isinstance(method, optax.GradientTransformation):
+        method = Descent(method)
+    if not isinstance(method, EM | CircuitMethod | None):
+        raise QueryError(
+            f"a circuit is fitted by EM, StochasticEM or an Optax optimiser, not {method!r}"
+        )
+    if isinstance(method, CircuitMethod):
+        return driver.fit(model, data, key, method, options)
+    full: FlowEM = (method or EM())._for_circuits()
+    if options.batch_size is not None or is_stream(data) or not is_known(data):
+        return driver.fit(model, data, key, StochasticEM(pseudocount=full.pseudocount), options)
+    data = evidence_of(model, subject.columns(data))
+    if (
+        model.deterministic
+        and data.log_likelihood is None
+        and is_observed(model.domain, np.asarray(data.states)).all()
+    ):
+        # Each row takes one known term, so the first step is the closed form; the second scores it.
+        found = driver.fit(
+            model, data, key, full, dataclasses.replace(options, passes=2, valid=None)
+        )
+        return Fit(found.model, found.history, jnp.array(True))
+    is_large = method is None and len(data) > _FEW_ROWS
+    return driver.fit(model, data, key, StochasticEM() if is_large else full, options)

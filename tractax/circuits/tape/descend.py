@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from tractax.circuits.plan import Plan
 from tractax.circuits.tape.format import FIRST_INPUT, ZERO, Tape
 from tractax.core.arithmetic import Arithmetic
-from tractax.core.arrays import take
+from tractax.core.arrays import drawn, take
 from tractax.core.semirings import Element, select
 
 
@@ -77,7 +77,7 @@ def descend(
         )
         terms = arithmetic.multiply(values(buffer, left), factors)
         shares = arithmetic.ratio(terms, values(buffer, walks.node[..., None]))
-        term = _heaviest(shares) if uniforms is None else _random(shares, uniforms[walks.visit])
+        term = _heaviest(shares) if uniforms is None else drawn(shares, uniforms[walks.visit])
         taken = (jnp.arange(shares.shape[-1])[None, None] == term[..., None]) & (
             walks.node >= first_inner
         )[..., None]
@@ -109,13 +109,3 @@ def descend(
 
 def _heaviest(shares: Float[Array, "*walks K"]) -> Int[Array, "*walks"]:
     return jnp.argmax(shares, axis=-1)
-
-
-def _random(shares: Float[Array, "*walks K"], uniform: Float[Array, "*walks"]) -> Array:
-    """The last nonzero term that starts at or below the draw, so rounding never picks a zero."""
-    count = shares.shape[-1]
-    starts = [jnp.zeros_like(uniform)]
-    for term in range(count):
-        starts.append(starts[-1] + shares[..., term])
-    reached = jnp.stack(starts[:-1], axis=-1) <= (uniform * starts[-1])[..., None]
-    return jnp.where(reached & (shares > 0), jnp.arange(count)[None, None], 0).max(axis=-1)

@@ -21,10 +21,9 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from tractax.circuits.tape.format import Kind, Tape
 from tractax.circuits.tape.tuning import in_one_kernel
 from tractax.core.arithmetic import Arithmetic
-from tractax.core.arrays import take
+from tractax.core.arrays import entry, take
 from tractax.core.semirings import Element, Semiring
 
-_at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 _put = partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
 
 
@@ -74,7 +73,7 @@ def run(
 
     def advance(step: Array, buffer: Element) -> Element:
         addresses = (
-            take(tape.patterns, _at(tape.pattern_of, step)) + _at(tape.bases, step)[..., None]
+            take(tape.patterns, entry(tape.pattern_of, step)) + entry(tape.bases, step)[..., None]
         )
 
         def pairs(kind: Kind) -> list[tuple[Element, Element]]:
@@ -95,7 +94,7 @@ def run(
             ]
             if len(branches) == 1:  # XLA removes a switch that has no choice
                 branches.append(lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(branches[0])))
-            return lax.switch(_at(tape.kind_of, step), branches)
+            return lax.switch(entry(tape.kind_of, step), branches)
 
         survey = (
             by_kind(lambda semiring, pairs: semiring.survey(pairs))
@@ -103,7 +102,7 @@ def run(
             else None
         )
         sums = by_kind(lambda semiring, pairs: semiring.dot(pairs, survey))
-        start = _at(tape.pages, step) * tape.page_size
+        start = entry(tape.pages, step) * tape.page_size
         return jax.tree.map(
             lambda old, new: _put(old, new, start), buffer, semirings[0].settle(sums, survey)
         )

@@ -20,7 +20,7 @@ from tractax.expfam.distribution import compiled, parameter
 from tractax.expfam.families.chances import Chance, log_odds, read_logits, sides
 from tractax.expfam.families.poisson import Poisson, surprise
 from tractax.expfam.family import Family
-from tractax.expfam.numerics import draws
+from tractax.expfam.numerics import draws, tails
 from tractax.expfam.numerics.basics import Floats, Shape, safe_log
 from tractax.expfam.numerics.deviance import exp_excess, near_deviance
 from tractax.expfam.numerics.quadrature import expectation_of_count
@@ -220,6 +220,12 @@ class Binomial(_Trials):
         rarer = jnp.floor((self.total_count + 1) * sides(-abs(self.logits))[0].value)
         return jnp.where(self.logits < 0, rarer, self.total_count - rarer)
 
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        success, failure = (side.value for side in self._sides())
+        below, above = tails.of_beta(jnp.maximum(self.total_count - x, 1), x + 1, failure, success)
+        is_last = x == self.total_count
+        return jnp.where(is_last, 0, below), jnp.where(is_last, -jnp.inf, above)
+
 
 class _Waiting(Coin):
     """The failures before a number of successes."""
@@ -257,11 +263,15 @@ class _Waiting(Coin):
     def _variance(self) -> Floats:
         return self._mean() / self._sides()[0].value
 
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_beta(self._successes(), x + 1, *(side.value for side in self._sides()))
+
 
 class Geometric(_Waiting):
     """The failures before the first success: 0, 1, 2, ... Statistic: `x`."""
 
     logits: Float[Array, "*batch"] = parameter(_POSSIBLE)
+    _base_natural: ClassVar[Any] = 0
 
     def __init__(self, probs: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> None:
         self.logits = read_logits("Geometric", probs, logits, _ABOVE_ZERO)

@@ -171,6 +171,7 @@ class VonMises(Image):
     loc: Float[Array, "*batch"] = parameter(constraints.real)
     concentration: Float[Array, "*batch"] = parameter(constraints.nonnegative)
     _source_type: ClassVar[type[Family]] = VonMisesFisher
+    _base_natural: ClassVar[Any] = 0
 
     def _source(self) -> VonMisesFisher:
         return VonMisesFisher(self._backward(self.loc), self.concentration)

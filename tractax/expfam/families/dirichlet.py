@@ -12,7 +12,7 @@ from tractax.expfam.families.chances import faces
 from tractax.expfam.families.gamma import Gamma
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image, as_pair
-from tractax.expfam.numerics import draws, stirling
+from tractax.expfam.numerics import draws, stirling, tails
 from tractax.expfam.numerics.basics import Floats, Shape, resolved
 from tractax.expfam.numerics.deviance import cross, deviance
 from tractax.expfam.numerics.roots import invert_decreasing
@@ -174,6 +174,7 @@ class Beta(Image):
     beta: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.unit_interval
     _source_type: ClassVar[type[Family]] = Dirichlet
+    _base_natural: ClassVar[Any] = -1
 
     def _source(self) -> Dirichlet:
         return Dirichlet(jnp.stack([self.alpha, self.beta], axis=-1))
@@ -198,3 +199,6 @@ class Beta(Image):
 
     def _statistics(self, x: Floats) -> Vector:
         return jnp.stack([jnp.log(x), jnp.log1p(-x)], axis=-1)
+
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_beta(self.alpha, self.beta, x, 1 - x)

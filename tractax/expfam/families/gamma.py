@@ -10,7 +10,7 @@ from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
 from tractax.expfam.image import Image
-from tractax.expfam.numerics import draws, stirling
+from tractax.expfam.numerics import draws, stirling, tails
 from tractax.expfam.numerics.basics import Floats, Shape, over_excess, resolved
 from tractax.expfam.numerics.deviance import cross, deviance
 from tractax.expfam.rows import Rows
@@ -28,6 +28,7 @@ class Gamma(Family):
     concentration: Float[Array, "*batch"] = parameter(constraints.positive)
     rate: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.nonnegative
+    _base_natural: ClassVar[Any] = -1, 0
 
     def _statistics(self, x: Floats) -> Two:
         return jnp.log(x), x
@@ -100,6 +101,9 @@ class Gamma(Family):
     def _variance(self) -> Floats:
         return self._mean() / self.rate
 
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_gamma(self.concentration, self.rate * x)
+
 
 class InverseGamma(Image):
     """The reciprocal of `Gamma(concentration, rate=scale)`. Statistics: `-log x`, `1 / x`."""
@@ -108,6 +112,7 @@ class InverseGamma(Image):
     scale: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.positive
     _source_type: ClassVar[type[Family]] = Gamma
+    _base_natural: ClassVar[Any] = 1, 0
 
     def _forward(self, y: Floats) -> Floats:
         return 1 / y
@@ -129,12 +134,16 @@ class InverseGamma(Image):
     def _variance(self) -> Floats:
         return over_excess(self._mean() ** 2, self.concentration - 2)
 
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_gamma(self.concentration, self.scale / x)[::-1]  # pyright: ignore
+
 
 class Exponential(Family):
     """A waiting time with mean `1 / rate`. Statistic: `x`."""
 
     rate: Float[Array, "*batch"] = parameter(constraints.positive)
     support: ClassVar[Any] = constraints.nonnegative
+    _base_natural: ClassVar[Any] = 0
 
     def _statistics(self, x: Floats) -> Floats:
         return x
@@ -170,3 +179,6 @@ class Exponential(Family):
 
     def _variance(self) -> Floats:
         return 1 / self.rate**2
+
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_upper(-self.rate * x)

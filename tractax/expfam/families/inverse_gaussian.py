@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
-from tractax.expfam.numerics import draws
+from tractax.expfam.numerics import draws, tails
 from tractax.expfam.numerics.basics import Floats, Shape, resolved
 from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.quadrature import integral
@@ -99,6 +99,12 @@ class InverseGaussian(Family):
 
     def _variance(self) -> Floats:
         return self.loc**3 / self.concentration
+
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        root = jnp.sqrt(self.concentration / x)
+        below, above = tails.of_normal(root * (x / self.loc - 1))
+        mirrored = 2 * self.concentration / self.loc + tails.of_normal(root * (x / self.loc + 1))[1]
+        return jnp.logaddexp(below, mirrored), above + tails.log_complement(mirrored - above)
 
 
 def misfit(x: Floats, loc: Floats) -> Floats:

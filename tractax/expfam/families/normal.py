@@ -12,7 +12,7 @@ from tractax.expfam.families.multivariate_normal import MultivariateNormal
 from tractax.expfam.family import Family
 from tractax.expfam.gaps import Marginalisable
 from tractax.expfam.image import Image
-from tractax.expfam.numerics import draws
+from tractax.expfam.numerics import draws, tails
 from tractax.expfam.numerics.basics import Floats, Shape, resolved
 from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.matrices import identity
@@ -33,6 +33,7 @@ class Normal(Family):
     loc: Float[Array, "*batch"] = parameter(constraints.real)
     scale: Float[Array, "*batch"] = parameter(constraints.positive)
     _location: ClassVar[str | None] = "loc"
+    _base_natural: ClassVar[Any] = 0, 0
 
     def _statistics(self, x: Floats) -> Two:
         return x, x**2
@@ -98,6 +99,9 @@ class Normal(Family):
     def _variance(self) -> Floats:
         return self.scale**2
 
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_normal((x - self.loc) / self.scale)
+
 
 class LogNormal(Image):
     """A positive number whose logarithm is `Normal(loc, scale)`. Statistics: `log x`, `log² x`."""
@@ -107,6 +111,7 @@ class LogNormal(Image):
     support: ClassVar[Any] = constraints.positive
     _source_type: ClassVar[type[Family]] = Normal
     _location: ClassVar[str | None] = "loc"
+    _base_natural: ClassVar[Any] = -1, 0
 
     def _moments_holding(self, moments: Two, fixed: frozenset[str]) -> Two:
         return self._source()._moments_holding(moments, fixed)
@@ -138,6 +143,9 @@ class LogNormal(Image):
 
     def _variance(self) -> Floats:
         return jnp.expm1(self.scale**2) * self._mean() ** 2
+
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return self._source()._log_tails(jnp.log(x))
 
 
 class DiagonalNormal(Image, Marginalisable):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tractax.expfam import constraints
 from tractax.expfam.distribution import parameter
 from tractax.expfam.family import Family
-from tractax.expfam.numerics import draws
+from tractax.expfam.numerics import draws, tails
 from tractax.expfam.numerics.basics import Floats, Shape, safe_log
 from tractax.expfam.numerics.deviance import deviance
 from tractax.expfam.numerics.quadrature import expectation_of_count
@@ -64,6 +64,9 @@ class Poisson(Family):
         return self.rate
 
     _variance = _mean_parameters = _mean
+
+    def _log_tails(self, x: Floats) -> tails.Tails:
+        return tails.of_gamma(x + 1, self.rate)[::-1]  # pyright: ignore
 
 
 def surprise(log_prob: Callable[[Floats], Floats], mean: Floats, variance: Floats) -> Floats:

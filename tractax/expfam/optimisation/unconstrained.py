@@ -69,6 +69,18 @@ def _unconstrained(family: Family) -> Unconstrained:
     return Unconstrained(family._mapped(raw), tuple(pinned))
 
 
+def following(old: Unconstrained, family: Family) -> Unconstrained:
+    """`unconstrain(family)`, with the entries that are static in `old`. It may be traced."""
+    sets, pinned = family._constraints(), {entry.name: entry.values for entry in old._pinned}
+
+    def raw(name: str, value: Array) -> Array:
+        if name in family._known() or (inverse := sets[name].unconstrain) is None:
+            return getattr(old._raw, name)
+        return jnp.where(np.isnan(pinned.get(name, np.nan)), inverse(value), 0)
+
+    return Unconstrained(family._mapped(raw), old._pinned)
+
+
 def _constrained(unconstrained: Unconstrained) -> Family:
     sets, known = unconstrained._raw._constraints(), unconstrained._raw._known()
     pinned = {entry.name: entry.values for entry in unconstrained._pinned}

@@ -18,7 +18,7 @@ from tractax.blocks.algebra.scope import forked
 from tractax.blocks.data import Batch
 from tractax.blocks.factors.factor import Conditional
 from tractax.blocks.model import Model, with_first_beliefs
-from tractax.core.errors import QueryError, listing
+from tractax.core.errors import QueryError, listing, require_count
 from tractax.core.evidence import is_known
 from tractax.expfam.distribution import compiled
 from tractax.inference.variational.faults import explain
@@ -42,7 +42,7 @@ class State(eqx.Module):
     memory: Any
     free: tuple[str, ...] = eqx.field(static=True)
 
-    def following(self, model: Model, memory: Any) -> "State":
+    def following(self, model: Any, memory: Any) -> "State":
         return State(model, self.step + 1, self.key, memory, self.free)
 
 
@@ -76,11 +76,12 @@ class Method(eqx.Module):
     sweeps: int = eqx.field(static=True, default=SWEEPS, kw_only=True)
     _batched: ClassVar[bool] = False
     """Whether a step takes only some of the rows."""
+    _stochastic: ClassVar[bool] = False
+    """Whether its objective is an estimate from those rows."""
     _draws: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
-        if not isinstance(self.sweeps, int) or self.sweeps < 1:
-            raise QueryError(f"sweeps must be a positive whole number, not {self.sweeps!r}")
+        require_count(self.sweeps, "sweeps")
 
     def init(
         self, key: PRNGKeyArray, model: Model, batch: Any, *, fixed: str | Iterable[str] = ()
@@ -101,7 +102,7 @@ class Method(eqx.Module):
     def step(self, state: State, batch: Any) -> tuple[State, Info]:
         """Update the local blocks of these rows, and then every global block that is not fixed."""
         rows = state.model._read(batch)
-        following, info = advance(self, state, rows)
+        following, info = self._advanced(state, rows)
         if is_known(info.objective) and not np.isfinite(info.objective):
             explain(state.model, rows, following.model)
         return following, info
@@ -120,6 +121,13 @@ class Method(eqx.Module):
         if is_known(sound) and not sound:
             explain(state.model, batch, numbers=numbers)
         return state
+
+    def _advanced(self, state: State, batch: Batch) -> tuple[State, Info]:
+        return _advance(self, state, batch)
+
+    def _told(self, rows: int) -> "Method":
+        """With the number of rows in all the data."""
+        return self
 
     def _init(self, key: PRNGKeyArray, model: Model, batch: Batch, fixed: tuple[str, ...]) -> State:
         keys, scale = jax.random.split(key, 4), self._scale(batch)
@@ -222,6 +230,6 @@ def _init(
 
 
 @compiled
-def advance(method: Method, state: State, batch: Batch) -> tuple[State, Info]:
+def _advance(method: Method, state: State, batch: Batch) -> tuple[State, Info]:
     state, info = method._step(state, batch)
     return state, Info(jnp.where(_is_sound(state.model), info.objective, jnp.nan), info.shortened)

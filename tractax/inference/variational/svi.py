@@ -17,6 +17,20 @@ def _decay(step: Array) -> Array:
     return (step + 2.0) ** -0.6
 
 
+def read_rows(rows: Any) -> Any:
+    if rows is not None and is_known(rows) and not rows >= 1:
+        raise QueryError(f"rows must be the number of rows in all the data, not {rows!r}")
+    return None if rows is None else rows * 1.0
+
+
+def read_step_size(step_size: Any) -> Any:
+    first: Any = step_size(0) if callable(step_size) else step_size
+    if is_known(first) and not 0 <= first <= 1:
+        raise QueryError(f"step_size must be between 0 and 1, not {float(first):g}")
+    is_plain = callable(step_size) and not isinstance(step_size, jax.tree_util.Partial)
+    return jax.tree_util.Partial(step_size) if is_plain else step_size
+
+
 class SVI(Method):
     """Stochastic variational inference. `info.objective` is an unbiased estimate of the ELBO.
 
@@ -31,6 +45,7 @@ class SVI(Method):
     rows: Any
     step_size: Any
     _batched: ClassVar[bool] = True
+    _stochastic: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -39,14 +54,10 @@ class SVI(Method):
         *,
         sweeps: int = SWEEPS,
     ) -> None:
-        if rows is not None and is_known(rows) and not rows >= 1:
-            raise QueryError(f"rows must be the number of rows in all the data, not {rows!r}")
-        first: Any = step_size(0) if callable(step_size) else step_size
-        if is_known(first) and not 0 <= first <= 1:
-            raise QueryError(f"step_size must be between 0 and 1, not {float(first):g}")
-        self.sweeps = sweeps
-        self.rows = None if rows is None else rows * 1.0
-        self.step_size = jax.tree_util.Partial(step_size) if callable(step_size) else step_size
+        self.sweeps, self.rows, self.step_size = sweeps, read_rows(rows), read_step_size(step_size)
+
+    def _told(self, rows: int) -> "SVI":
+        return self if self.rows is not None else SVI(rows, self.step_size, sweeps=self.sweeps)
 
     def _scale(self, batch: Batch) -> Array:
         if self.rows is None:

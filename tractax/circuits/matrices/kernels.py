@@ -1,0 +1,313 @@
+"""What regions compute for one tile of rows: flows, marginals and samples."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from tractax.circuits.kernels import SCALE, SOFT, in_walks, reported
+from tractax.circuits.leaves import states_of
+from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Plain, Vectors
+from tractax.circuits.matrices.passes import (
+    Descent,
+    Leaf,
+    Record,
+    Tile,
+    Upward,
+    downward,
+    inputs_of,
+    upward,
+)
+from tractax.circuits.matrices.program import program_of
+from tractax.circuits.structures.regions import Regions
+from tractax.core.arrays import drawn, entry, take
+from tractax.core.evidence import UNOBSERVED
+from tractax.core.rowwise import Pooled
+
+MATRICES, TABLES = 1, 2
+"""With `SCALE` and `SOFT`, the components of the point at which `Flows` is taken."""
+
+_CPU_ROWS = 512
+_MOST_VALUES = 2**27
+"""The most values that a tile records for the way down."""
+_FEW_STATES = 8
+"""Up to this many, a matrix product counts a table's flows sooner than a scatter does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    regions: Regions
+    uses_doubles: ClassVar[bool] = True
+
+    def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
+        recorded = self.regions.width * (self.regions.arities.size + 3 * len(self.regions.targets))
+        return max(32, min(_CPU_ROWS if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
+
+    def _exactly(
+        self,
+        finish: Callable[..., Sequence[Array]],
+        states: Array,
+        weights: Sequence[Array],
+        *more: Array,
+        apart: bool = False,
+    ) -> tuple[Array, Sequence[Array]]:
+        """Each row's log weight, and `finish(arithmetic, tile, records, is_possible, *more)`.
+
+        Rows run one by one if they have weights of their own, or must be kept `apart`.
+        """
+        regions, (matrices, tables, *soft), rows = self.regions, weights, len(states)
+        columns, valid = states_of(regions.choices.domain, states)
+        for logs in soft:
+            valid &= (logs < jnp.inf).all(axis=1)
+        soft = [jnp.where(valid[:, None], logs, 0) for logs in soft]
+        given = (
+            jnp.where(valid[:, None], columns.T, UNOBSERVED),
+            matrices,
+            tables,
+            soft,
+            valid,
+            more,
+        )
+        apart = apart or len(matrices) > 1 or len(tables) > 1
+        each = partial(_row_by_row, rows=rows) if apart else lambda function: function
+
+        def tile_of(given: tuple, floats: Any) -> Tile:
+            matrices, tables, soft = jax.tree.map(lambda x: x.astype(floats), given[1:4])
+            matrices = matrices.reshape(-1, regions.fan_in, regions.width)
+            return Tile(given[0].T, matrices, tables[0], soft[0] if soft else None)
+
+        def attempt(arithmetic: Arithmetic, floats: Any) -> tuple[Upward, Callable]:
+            def down(given: tuple, up: Upward) -> Any:
+                possible = given[4] & (up.log_z > -jnp.inf)
+                own = finish(arithmetic, tile_of(given, floats), up.records, possible, *given[5])
+                return jax.tree.map(rounded, (up.log_z, own))
+
+            up = each(lambda given: upward(regions, arithmetic, tile_of(given, floats)))(given)
+            return up, lambda: each(down)(given, up)
+
+        def rounded(x: Array) -> Array:
+            return x.astype(matrices.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        up, plain = attempt(Plain, matrices.dtype)
+        is_exact = Plain.is_exact(up.least, regions.fan_in)
+        results = lax.cond(is_exact, plain, lambda: attempt(Logarithms, float)[1]())
+        log_z, results = jax.tree.map(lambda x: x[:, 0], results) if apart else results
+        return reported(log_z, valid), results
+
+    def _flows(
+        self,
+        arithmetic: Arithmetic,
+        tile: Tile,
+        records: Record,
+        at_root: Array,
+        absorb: Any,
+        total: Any,
+    ) -> tuple[Any, Array]:
+        """What the leaves absorb, and the flows through the matrices."""
+        width = self.regions.width
+
+        def split(number: Array, record: Record, flows: Vectors) -> tuple[list, Any, Array]:
+            own, left = (
+                (flows, None) if record.shares is None else (flows * x for x in record.shares)
+            )
+            inputs, matrix = inputs_of(arithmetic, record.products), entry(tile.matrices, number)
+            sent, through = arithmetic.back(own, inputs, matrix, record.outputs)
+            if len(record.products) == 1:
+                return [sent], left, through
+            pairs = sent.reshape(-1, width, width)
+            return [pairs.sum(axis=2), pairs.sum(axis=1)], left, through
+
+        at_root = jnp.pad(at_root.astype(tile.matrices.dtype), ((0, 0), (0, width - 1)))
+        return downward(self.regions, records, Descent(0, jnp.add, split, absorb), at_root, total)
+
+    @property
+    def _most_states(self) -> int:
+        return int(self.regions.runs[1].max(initial=0))
+
+    def _window(self, leaf: Leaf, first: Array, length: int) -> tuple[Array, Int[Array, " most"]]:
+        """The start of a fixed span that holds a table's entries from `first`, and their states.
+
+        The other places in the span get a state that no row has.
+        """
+        start = jnp.minimum(first, length - self._most_states)
+        states = jnp.arange(self._most_states, dtype=np.int32) - (first - start)
+        return start, jnp.where((states >= 0) & (states < leaf.size), states, UNOBSERVED - 1)
+
+    def _table(self, tile: Tile, leaf: Leaf) -> Float[Array, "most units"]:
+        """A leaf's probabilities, from its first state, and then zeros."""
+        states = jnp.arange(self._most_states, dtype=np.int32)
+        rows = take(tile.tables, jnp.minimum(leaf.start + states, len(tile.tables) - 1))
+        return jnp.where((states < leaf.size)[:, None], jnp.exp(rows), 0)
+
+
+class Flows(_Kernel):
+    """As `kernels.LogPartition`, for normalised log weights. A table has no flow from a gap."""
+
+    def __call__(
+        self,
+        fixed: Sequence[Array],
+        point: Sequence[Array],
+        wanted: tuple[int, ...],
+        differentiated: bool,
+        pooled: Pooled | None = None,
+    ) -> list[Array]:
+        (states, offset), (scale, *weights) = fixed, point
+        components = [component for component in wanted if component != SCALE]
+        scale = jnp.broadcast_to(scale, (len(states), 1))
+        scale = scale if pooled is None else jnp.where(pooled.counts[:, None], scale, 0)
+
+        def finish(
+            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array, scale: Array
+        ) -> list[Array]:
+            if not components:
+                return []
+            totals = {TABLES: tile.tables, SOFT: tile.soft}
+            totals = {c: jnp.zeros_like(totals[c]) for c in components if c != MATRICES}  # pyright: ignore
+            at_root, absorb = jnp.where(possible[:, None], scale, 0), partial(self._absorb, tile)
+            totals, through = self._flows(arithmetic, tile, records, at_root, absorb, totals)
+            totals[MATRICES] = through.reshape(-1, self.regions.width)
+            return [totals[c] if c == SOFT else totals[c][None] for c in components]
+
+        apart = {MATRICES, TABLES} & {*components} - (pooled.components if pooled else set())
+        log_z, flows = self._exactly(
+            finish, states, weights, scale, apart=bool(apart) and len(states) > 1
+        )
+        found = dict(zip(components, flows, strict=True))
+        return [log_z + offset if component == SCALE else found[component] for component in wanted]
+
+    def _absorb(self, tile: Tile, totals: dict, _: Array, leaf: Leaf, flows: Vectors) -> dict:
+        totals, states = dict(totals), entry(tile.states, jnp.maximum(leaf.variable, 0))
+        if TABLES in totals and self._most_states > _FEW_STATES:
+            rows = jnp.where((states >= 0) & (leaf.size > 0), leaf.start + states, len(tile.tables))
+            totals[TABLES] = (
+                totals[TABLES].at[rows].add(flows, mode="drop", wrap_negative_indices=False)
+            )
+        elif TABLES in totals and self._most_states:
+            start, own = self._window(leaf, leaf.start, len(tile.tables))
+            one_hot = (own[:, None] == states[None]).astype(flows.dtype)
+            counts = jnp.matmul(one_hot, flows, precision="highest")
+            totals[TABLES] = _added(totals[TABLES], counts, start, 0)
+        if SOFT in totals:
+            totals[SOFT] = _added(totals[SOFT], jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
+        return totals
+
+
+class Marginals(_Kernel):
+    """Each row's log weight, and the marginals of all the variables."""
+
+    def __call__(self, states: Array, *weights: Array) -> list[Array]:
+        domain, most = self.regions.choices.domain, self._most_states
+
+        def finish(
+            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array
+        ) -> list[Array]:
+            def absorb(probs: Array, _: Array, leaf: Leaf, flows: Vectors) -> Array:
+                if most:
+                    own = jnp.matmul(flows, self._table(tile, leaf).T, precision="highest")
+                    probs = _added(probs, own, leaf.entry, 1)
+                if tile.soft is not None:
+                    probs = _added(probs, jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
+                return probs
+
+            rows = len(possible)
+            zeros = jnp.zeros((rows, domain.state_count + most), tile.matrices.dtype)
+            probs, _ = self._flows(arithmetic, tile, records, jnp.ones((rows, 1)), absorb, zeros)
+            seen = take(tile.states, domain.owners).T
+            own = np.arange(domain.state_count) - domain.starts[domain.owners]
+            probs = jnp.where(seen < 0, probs[:, : domain.state_count], seen == own[None])
+            return [jnp.where(possible[:, None], probs, jnp.nan)]
+
+        log_z, (probs,) = self._exactly(finish, states, weights)
+        return [log_z, probs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws(_Kernel):
+    """As `kernels.Draws`. A walk keeps one unit for each region that it is in, and -1 elsewhere."""
+
+    count: int
+
+    def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
+        return max(1, super().tile_rows(platform) // max(1, self.count))
+
+    def __call__(self, states: Array, seeds: Array, *weights: Array) -> list[Array]:
+        partitions = len(self.regions.targets)
+        visits = 2 * partitions + len(program_of(self.regions).leaves)
+
+        def finish(
+            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array, seeds: Array
+        ) -> list[Array]:
+            walk = partial(self._walk, arithmetic, tile, records)
+            samples = in_walks(walk, seeds, self.count, visits, weights[0].dtype)
+            return [jnp.where(possible[:, None, None], samples, UNOBSERVED)]
+
+        seeds = jnp.broadcast_to(seeds, (len(states), 2))
+        log_z, (samples,) = self._exactly(finish, states, weights, seeds)
+        return [samples, log_z]
+
+    def _walk(
+        self,
+        arithmetic: Arithmetic,
+        tile: Tile,
+        records: Record,
+        uniforms: Float[Array, "visits rows draws"],
+    ) -> Int[Array, "rows draws V"]:
+        regions, partitions = self.regions, len(self.regions.targets)
+        domain = regions.choices.domain
+
+        def split(number: Array, record: Record, units: Array) -> tuple[list, Any, None]:
+            def at_units(vectors: Vectors) -> Array:
+                return jnp.take_along_axis(vectors, jnp.maximum(units, 0), axis=1)
+
+            taken: Bool[Array, "rows draws"] = units >= 0
+            if record.shares is not None:
+                shares = jnp.stack([at_units(share) for share in record.shares], axis=-1)
+                taken &= drawn(shares, entry(uniforms, partitions + number)) == 0
+            columns = take(
+                arithmetic.of_logs(entry(tile.matrices, number)).T, jnp.maximum(units, 0)
+            )
+            terms = arithmetic.multiply(inputs_of(arithmetic, record.products)[:, None], columns)
+            chosen = drawn(
+                arithmetic.ratio(terms, at_units(record.outputs)[..., None]),
+                entry(uniforms, number),
+            )
+            parts = [chosen] if len(record.products) == 1 else divmod(chosen, regions.width)
+            left = None if record.shares is None else jnp.where(taken, UNOBSERVED, units)
+            return [jnp.where(taken, part, UNOBSERVED) for part in parts], left, None
+
+        def absorb(states: Array, position: Array, leaf: Leaf, units: Array) -> Array:
+            variable = entry(domain.owners.astype(np.int32), leaf.entry)
+            state = units + (leaf.entry - entry(domain.starts.astype(np.int32), variable))
+            if self._most_states:
+                shares = take(self._table(tile, leaf).T, jnp.maximum(units, 0))
+                own = drawn(shares, entry(uniforms, 2 * partitions + position))
+                state = jnp.where(leaf.size > 0, own, state)
+            old = entry(states, variable)
+            return states.at[variable].set(jnp.where((units >= 0) & (old < 0), state, old))
+
+        at_root = jnp.zeros(uniforms.shape[1:], np.int32)
+        start = jnp.broadcast_to(tile.states[..., None], (len(domain), *at_root.shape))
+        descent = Descent(UNOBSERVED, jnp.maximum, split, absorb)
+        return downward(regions, records, descent, at_root, start)[0].transpose(1, 2, 0)
+
+
+def _added(total: Array, part: Array, start: Array, axis: int) -> Array:
+    old = lax.dynamic_slice_in_dim(total, start, part.shape[axis], axis)
+    return lax.dynamic_update_slice_in_dim(total, old + part, start, axis)
+
+
+def _row_by_row(function: Callable, rows: int) -> Callable:
+    """`function` of tiles of one row. Its first argument has rows first, or one for all."""
+
+    def mapped(given: Any, *others: Any) -> Any:
+        axes = jax.tree.map(lambda x: 0 if len(x) == rows else None, given)
+        tiles = jax.tree.map(lambda x: x[:, None] if len(x) == rows else x, given)
+        return jax.vmap(function, (axes, *[0] * len(others)))(tiles, *others)
+
+    return mapped

@@ -1,0 +1,224 @@
+"""The loop up through the partitions, and the loop down. Units are the last axis throughout."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from tractax.circuits.matrices.arithmetic import Arithmetic, Scales, Vectors, shifted
+from tractax.circuits.matrices.program import LEAVES, MESSAGES, ONES, Program, program_of
+from tractax.circuits.structures.regions import Regions
+from tractax.core.arrays import entry, take
+
+_put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+
+
+class Tile(NamedTuple):
+    """Rows of evidence, and the log weights that they share. `soft` is only on numeric leaves."""
+
+    states: Int[Array, "V rows"]
+    matrices: Float[Array, "partitions fan_in units"]
+    tables: Float[Array, "states units"]
+    soft: Float[Array, "rows entries"] | None
+
+
+class Leaf(NamedTuple):
+    """A row of `Program.leaves`."""
+
+    variable: Int[Array, ""]
+    start: Int[Array, ""]
+    entry: Int[Array, ""]
+    size: Int[Array, ""]
+
+
+class Record(NamedTuple):
+    """What the way down needs of a partition.
+
+    Attributes:
+        shares: Where regions have several partitions: this one's part of the sum so far, and the
+            part of those before it.
+    """
+
+    products: list[Vectors]
+    outputs: Vectors
+    shares: tuple[Vectors, Vectors] | None
+
+
+class Upward(NamedTuple):
+    """Attributes:
+    records: Stacked over the partitions.
+    least: The least output of any partition.
+    """
+
+    log_z: Scales
+    records: Record
+    least: Float[Array, "..."]
+
+
+def inputs_of(arithmetic: Arithmetic, products: list[Vectors]) -> Vectors:
+    if len(products) == 1:
+        return products[0]
+    pairs = arithmetic.multiply(products[0][:, :, None], products[1][:, None, :])
+    return pairs.reshape(len(pairs), -1)
+
+
+def _on_device(regions: Regions) -> Program:
+    return jax.tree.map(jnp.asarray, program_of(regions))
+
+
+def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
+    program, arity = _on_device(regions), regions.arities.shape[1]
+    shape, dtype, wide = (
+        (tile.states.shape[1], regions.width),
+        tile.matrices.dtype,
+        jnp.result_type(float),
+    )
+
+    def leaf_logs(first: Array, end: Array) -> Vectors:
+        """The sum over the leaves from `first`, up to `LEAVES` of them."""
+        terms = []
+        for n in range(LEAVES):
+            leaf, logs = Leaf(*entry(program.leaves, first + n)), jnp.zeros(shape, dtype)
+            if len(tile.tables):
+                states = entry(tile.states, jnp.maximum(leaf.variable, 0))
+                counts = (states >= 0) & (leaf.size > 0) & (first + n < end)
+                logs = jnp.where(
+                    counts[:, None], take(tile.tables, leaf.start + jnp.maximum(states, 0)), 0
+                )
+            if tile.soft is not None:
+                given = lax.dynamic_slice_in_dim(tile.soft, leaf.entry, regions.width, axis=1)
+                logs = jnp.where((leaf.variable < 0) & (first + n < end), given, logs)
+            terms.append(logs)
+        return reduce(jnp.add, terms)
+
+    def product(number: Array, buffer: Array, scales: Array) -> tuple[Vectors, Scales]:
+        first, end = (entry(program.leaf_starts, number + n) for n in (0, 1))
+        since, until = (entry(program.message_starts, number + n) for n in (0, 1))
+
+        def short() -> tuple[Vectors, Scales]:
+            logs = leaf_logs(first, end)
+            # Probabilities are at most one already; densities need not be, and may all be tiny.
+            logs, top = (logs, 0) if tile.soft is None else shifted(logs)
+            slots = [
+                jnp.where(since + n < until, entry(program.messages, since + n), ONES)
+                for n in range(MESSAGES)
+            ]
+            factors = [arithmetic.of_logs(logs), *(entry(buffer, slot) for slot in slots)]
+            return reduce(arithmetic.multiply, factors), sum(entry(scales, s) for s in slots) + top
+
+        def long() -> tuple[Vectors, Scales]:
+            """In logarithms, since an entry that falls far behind may yet win."""
+
+            def with_message(at: Array, so_far: tuple) -> tuple:
+                slot = entry(program.messages, at)
+                logs = arithmetic.to_logs(entry(buffer, slot))
+                return so_far[0] + logs, so_far[1] + entry(scales, slot)
+
+            def with_leaves(group: Array, logs: Array) -> Array:
+                return logs + leaf_logs(first + group * LEAVES, end)
+
+            zeros = jnp.zeros(shape, wide), jnp.zeros(shape[0], wide)
+            logs, scale = lax.fori_loop(since, until, with_message, zeros)
+            groups = (end - first + LEAVES - 1) // LEAVES
+            logs, top = shifted(lax.fori_loop(np.int32(0), groups, with_leaves, logs))
+            return arithmetic.of_logs(logs.astype(dtype)), scale + top
+
+        return lax.cond((end - first > LEAVES) | (until - since > MESSAGES), long, short)
+
+    def joined(old: tuple[Vectors, Scales], new: tuple[Vectors, Scales]) -> tuple:
+        """The sum of two partitions, its scale, and their shares of it."""
+        scale = jnp.maximum(old[1], new[1])
+        parts = [
+            arithmetic.multiply(values, arithmetic.of_logs((own - scale).astype(dtype))[:, None])
+            for values, own in (new, old)
+        ]
+        total = arithmetic.add(*parts)
+        return total, scale, tuple(arithmetic.ratio(part, total) for part in parts)
+
+    def step(carried: tuple, number: Array) -> tuple[tuple, Record]:
+        buffer, scales, least = carried
+        factors = [product(number * arity + n, buffer, scales) for n in range(arity)]
+        products, scale = [values for values, _ in factors], sum(own for _, own in factors)
+        outputs = arithmetic.through(inputs_of(arithmetic, products), entry(tile.matrices, number))
+        target, total, shares = entry(program.targets, number), outputs, None
+        if not program_of(regions).opens.all():
+            total, scale, shares = lax.cond(
+                entry(program.opens, number),
+                lambda: (outputs, scale, (jnp.ones_like(outputs), jnp.zeros_like(outputs))),
+                lambda: joined((entry(buffer, target), entry(scales, target)), (outputs, scale)),
+            )
+        message, top = arithmetic.rescaled(total)
+        following = _put(buffer, message, target), _put(scales, scale + top, target)
+        return (*following, jnp.minimum(least, outputs)), Record(products, outputs, shares)
+
+    slots, root = program_of(regions).targets.max() + 1, program_of(regions).targets[-1]
+    ones = jnp.full((slots, *shape), arithmetic.one, dtype)
+    start = ones, jnp.zeros((slots, shape[0]), wide), ones[0]
+    numbers = jnp.arange(len(regions.targets), dtype=np.int32)
+    (buffer, scales, least), records = lax.scan(step, start, numbers)
+    return Upward(scales[root] + arithmetic.to_logs(buffer[root, :, 0]), records, least)
+
+
+class Descent(NamedTuple):
+    """What passes from the root to the leaves: flows, or the unit that each walk has reached.
+
+    Attributes:
+        nothing: What a region has before any parent is visited.
+        merge: Joins what two parents send.
+        split: `(number, record, arrived)` gives what each product gets, what is left for the
+            region's other partitions, and a result to keep.
+        absorb: `(total, position, leaf, arrived)` gives the next total.
+    """
+
+    nothing: float
+    merge: Callable[[Array, Array], Array]
+    split: Callable[[Array, Record, Array], tuple[list[Array], Array | None, Any]]
+    absorb: Callable[[Any, Array, Leaf, Array], Any]
+
+
+def downward(
+    regions: Regions, records: Record, descent: Descent, at_root: Array, total: Any
+) -> tuple[Any, Any]:
+    """The total over the leaves, and the partitions' results."""
+    program, known, arity = _on_device(regions), program_of(regions), regions.arities.shape[1]
+    used = regions.operands[regions.operands >= 0]
+    is_tree = len(np.unique(used)) == len(used)
+
+    def step(carried: tuple, partition: tuple[Array, Record]) -> tuple[tuple, Any]:
+        (buffer, total), (number, record) = carried, partition
+        target = entry(program.targets, number)
+        sent, left, kept = descent.split(number, record, entry(buffer, target))
+        if left is not None:  # its first partition leaves nothing, which frees the slot
+            buffer = _put(buffer, left, target)
+        elif not is_tree:
+            buffer = _put(buffer, jnp.full_like(at_root, descent.nothing), target)
+        for n, arrived in enumerate(sent):
+
+            def to_region(at: Array, buffer: Array, arrived: Array = arrived) -> Array:
+                slot = entry(program.messages, at)
+                return _put(
+                    buffer,
+                    arrived if is_tree else descent.merge(entry(buffer, slot), arrived),
+                    slot,
+                )
+
+            def to_leaf(at: Array, total: Any, arrived: Array = arrived) -> Any:
+                return descent.absorb(total, at, Leaf(*entry(program.leaves, at)), arrived)
+
+            def span(starts: Array, product: Array = number * arity + n) -> tuple[Array, Array]:
+                return entry(starts, product), entry(starts, product + 1)
+
+            buffer = lax.fori_loop(*span(program.message_starts), to_region, buffer)
+            total = lax.fori_loop(*span(program.leaf_starts), to_leaf, total)
+        return (buffer, total), kept
+
+    empty = jnp.full((known.targets.max() + 1, *at_root.shape), descent.nothing, at_root.dtype)
+    start = empty.at[known.targets[-1]].set(at_root), total
+    numbers = jnp.arange(len(regions.targets), dtype=np.int32)
+    (_, total), kept = lax.scan(step, start, (numbers, records), reverse=True)
+    return total, kept

@@ -1,0 +1,91 @@
+"""The parameters of a circuit that was written or learned."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from tractax.circuits.structures.regions import Regions
+from tractax.circuits.structures.wiring import Wiring
+from tractax.core.arrays import AnyArray, Indices, is_traced, run_of, starts_of
+from tractax.core.errors import ModelError
+from tractax.core.variables import Domain
+from tractax.core.zeros import log_normalised
+from tractax.expfam.family import Family
+from tractax.expfam.optimisation.unconstrained import Unconstrained, constrain, unconstrain
+
+
+class SumProduct(eqx.Module):
+    """A static structure, and float leaves that any optimiser may step.
+
+    Attributes:
+        logits: The log weights; in a normalised circuit, up to a constant for each sum.
+        banks: The densities at the leaves, a batch for each family.
+    """
+
+    structure: Wiring | Regions = eqx.field(static=True)
+    logits: tuple[Float[Array, "..."], ...]
+    banks: tuple[Unconstrained, ...] = ()
+
+    @staticmethod
+    def of(
+        structure: Wiring | Regions, logits: Sequence[AnyArray], families: Sequence[Family]
+    ) -> "SumProduct":
+        arrays = tuple(
+            jnp.asarray(x, x.dtype if isinstance(x, jax.Array) else float) for x in logits
+        )
+        return SumProduct(structure, arrays, unconstrain(tuple(families)))
+
+    @property
+    def domain(self) -> Domain:
+        return self.structure.domain
+
+    @property
+    def normalised(self) -> bool:
+        return self.structure.normalised
+
+    @property
+    def layout(self) -> Wiring | Regions:
+        return self.structure
+
+    @property
+    def families(self) -> tuple[Family, ...]:
+        """The densities at the leaves."""
+        return constrain(self.banks)
+
+    def log_arrays(self) -> tuple[Float[Array, "..."], ...]:
+        """The log weights, in the shapes of `logits`."""
+        if self.logits[0].ndim != 1 + isinstance(self.structure, Regions):
+            raise ModelError("this is a stack of circuits; map over it with jax.vmap")
+        wide = [jnp.asarray(x, jnp.promote_types(x.dtype, np.float32)) for x in self.logits]
+        return tuple(map(log_normalised, wide, self.structure.runs) if self.normalised else wide)
+
+    def log_weights(self) -> Float[Array, " P"]:
+        return jnp.concatenate([array.ravel() for array in self.log_arrays()])
+
+    def with_logits(self, logits: Sequence[Array]) -> "SumProduct":
+        return dataclasses.replace(self, logits=tuple(logits))
+
+
+def bank_numbers(families: Sequence[Family]) -> Indices:
+    """For each member of these batches, the number of its family among the distinct ones."""
+    kinds = list(dict.fromkeys(map(type, families)))
+    sizes = [family.batch_shape[0] for family in families]
+    return np.array([kinds.index(type(family)) for family in families], int)[run_of(sizes)]
+
+
+def gathered(families: Sequence[Family], members: Indices) -> list[Family]:
+    """Some members of these batches, as a batch for each family. They are in order of bank."""
+    banks, found = bank_numbers(families), []
+    firsts = banks[starts_of([family.batch_shape[0] for family in families])[:-1]]
+    for bank in np.unique(banks[members]):
+        own = [family for family, number in zip(families, firsts, strict=True) if number == bank]
+        places = np.cumsum(banks == bank)[members[banks[members] == bank]] - 1
+        numpy: Any = jnp if is_traced(own) else np
+        found.append(jax.tree.map(lambda *x, n=numpy, at=places: n.concatenate(x)[at], *own))
+    return found

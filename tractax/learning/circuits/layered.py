@@ -1,0 +1,259 @@
+"""Untrained circuits in vectors of sums, which run as matrix products. `tx.fit` trains them.
+
+Each takes a table for its variables, and starts its leaves near that table's columns.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from tractax.circuits.circuit import Circuit
+from tractax.circuits.model import SumProduct
+from tractax.circuits.structures.choices import Choices
+from tractax.circuits.structures.regions import Partition, Regions
+from tractax.core.arrays import starts_of
+from tractax.core.errors import ModelError, TooLarge, require_count
+from tractax.core.evidence import is_observed
+from tractax.core.recursion import Recursion, memoised
+from tractax.learning.circuits import leaves
+from tractax.learning.dependence import heaviest_tree, mutual_informations
+from tractax.learning.tables import Table, read_table
+
+Layer = Literal["cp", "tucker"]
+
+MAX_PARAMETERS = 2**29
+_ROWS_FOR_A_TREE = 2**15
+
+
+def hidden_chow_liu(
+    key: PRNGKeyArray, table: Any, hidden: int = 32, *, variables: Any = None
+) -> Circuit:
+    """The Chow-Liu tree with a hidden variable in the place of each column (Liu and Van den Broeck
+    2021). A column at the tip of a branch hangs from its neighbour's, which loses nothing.
+
+    A row costs about `V * hidden²` operations.
+
+    Args:
+        table: A DataFrame, a dict of columns, or an array `[rows, V]`. It may have gaps.
+        hidden: The number of states of each hidden variable.
+        variables: For some columns by name, or as a list for all: their states, the number of
+            those, or a family such as `tx.expfam.Gamma`. The others are inferred.
+    """
+    table = read_table(table, variables)
+    return hidden_tree(generator_of(key), table, strengths_of(table), hidden)
+
+
+def strengths_of(table: Table, weights: Any = None) -> Float[np.ndarray, "V V"]:
+    """Mutual informations of coarse columns: with many classes they would mostly measure noise."""
+    rows = np.linspace(0, len(table.states) - 1, min(len(table.states), _ROWS_FOR_A_TREE)).astype(
+        int
+    )
+    classes = int(np.clip(math.sqrt(len(rows) / 20), 3, 4 if len(table.domain) > 256 else 8))
+    codes = table._replace(states=table.states[rows]).codes(classes)
+    return mutual_informations(codes, None if weights is None else weights[rows])
+
+
+def hidden_tree(
+    random: np.random.Generator, table: Table, strengths: np.ndarray, hidden: int
+) -> Circuit:
+    graph, (order, parents) = _Graph(table, hidden, "cp", "hidden"), heaviest_tree(strengths)
+    below: list[list[int]] = [[] for _ in order]
+    for variable in order:
+        own = [graph.leaf(variable), *below[variable]]
+        is_tip = len(own) == 1 and parents[variable] >= 0
+        below[parents[variable]].append(own[0] if is_tip else graph.region([[own]]))
+    return graph.circuit(random)
+
+
+def random_trees(
+    key: PRNGKeyArray,
+    table: Any,
+    units: int = 16,
+    *,
+    repetitions: int = 4,
+    depth: int | None = None,
+    layer: Layer = "cp",
+    variables: Any = None,
+) -> Circuit:
+    """A mixture of trees that halve the variables at random: a RAT-SPN (Peharz et al. 2019).
+
+    Args:
+        units: The number of sums in each region.
+        depth: How many times the variables are halved; by default, until they are single. Those
+            that then remain together are independent in each unit.
+        layer: With "cp", a sum takes `units` products of matching units of its two halves. With
+            "tucker" it takes all `units²` pairs.
+    """
+    graph, random = _Graph(read_table(table, variables), units, layer), generator_of(key)
+    require_count(repetitions, "repetitions")
+    require_count(1 if depth is None else depth, "depth")
+
+    def halves(own: list[int], levels: float) -> Partition:
+        return [whole(half, levels - 1) for half in (own[: len(own) // 2], own[len(own) // 2 :])]
+
+    def whole(own: list[int], levels: float) -> list[int]:
+        return (
+            list(map(graph.leaf, own))
+            if len(own) < 2 or not levels
+            else [graph.region([halves(own, levels)])]
+        )
+
+    orders = (random.permutation(len(graph.table.domain)).tolist() for _ in range(repetitions))
+    graph.region([halves(order, depth or math.inf) for order in orders])
+    return graph.circuit(random)
+
+
+def quad_tree(
+    key: PRNGKeyArray,
+    table: Any,
+    shape: Sequence[int],
+    units: int = 32,
+    *,
+    layer: Layer = "cp",
+    variables: Any = None,
+) -> Circuit:
+    """For images: each patch is halved across its longer side, and so quartered in two steps.
+
+    Args:
+        table: The images, flattened to `[rows, V]`.
+        shape: `(height, width)`, or `(height, width, channels)`.
+    """
+    return _of_image(_Graph(read_table(table, variables), units, layer), shape, _middle).circuit(
+        generator_of(key)
+    )
+
+
+def poon_domingos(
+    key: PRNGKeyArray,
+    table: Any,
+    shape: Sequence[int],
+    units: int = 16,
+    *,
+    step: int = 7,
+    layer: Layer = "cp",
+    variables: Any = None,
+) -> Circuit:
+    """For images: each rectangle mixes all its cuts along a grid (Poon and Domingos 2011).
+
+    The cells of the grid are `step` pixels wide, and are split as in `quad_tree`. With `n` cells on
+    a side there are about `n⁵ / 6` cuts.
+    """
+    require_count(step, "step")
+
+    def on_grid(box: _Box) -> list[tuple[int, int]]:
+        return [
+            (axis, cut) for axis in (0, 1) for cut in range(step, len(box[axis]), step)
+        ] or _middle(box)
+
+    return _of_image(_Graph(read_table(table, variables), units, layer), shape, on_grid).circuit(
+        generator_of(key)
+    )
+
+
+_Box = tuple[range, range]
+
+
+def _middle(box: _Box) -> list[tuple[int, int]]:
+    axis = int(len(box[1]) > len(box[0]))
+    return [(axis, len(box[axis]) // 2)] if len(box[axis]) > 1 else []
+
+
+def _of_image(graph: "_Graph", shape: Sequence[int], cuts: Any) -> "_Graph":
+    """`cuts` gives the axes and the places at which a rectangle is split."""
+    if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(graph.table.domain):
+        raise ModelError(
+            f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}"
+        )
+    pixels = np.arange(math.prod(shape)).reshape(*shape[:2], -1)
+
+    def operands(rows: range, columns: range) -> Recursion[list[int]]:
+        box, partitions = (rows, columns), []
+        for axis, cut in cuts(box):
+            partitions.append([])
+            for half in (box[axis][:cut], box[axis][cut:]):
+                partitions[-1].append((yield (rows, half) if axis else (half, columns)))
+        return (
+            [graph.region(partitions)]
+            if partitions
+            else list(map(graph.leaf, pixels[rows[0], columns[0]]))
+        )
+
+    if (whole := memoised(operands)(range(shape[0]), range(shape[1])))[0] < 0:
+        graph.region([[whole, []]])
+    return graph
+
+
+def generator_of(key: PRNGKeyArray) -> np.random.Generator:
+    if not isinstance(key, jax.Array | np.ndarray) or key.size > 4:
+        raise ModelError("the first argument is a key, such as jax.random.key(0)")
+    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
+
+
+class _Graph:
+    """Regions in the making. The last is the root."""
+
+    def __init__(self, table: Table, width: int, layer: str, name: str = "units") -> None:
+        require_count(width, name)
+        if layer not in ("cp", "tucker"):
+            raise ModelError(f"layer must be 'cp' or 'tucker', not {layer!r}")
+        self.table, self.width, self.is_tucker = table, int(width), layer == "tucker"
+        self.variables: list[int] = []
+        self.partitions: list[tuple[int, Partition]] = []
+        self.size = 0
+
+    def _take(self, rows: int) -> None:
+        self.size += rows * self.width
+        if self.size > MAX_PARAMETERS or len(self.partitions) > 2**20:
+            raise TooLarge(
+                f"the circuit would have over {MAX_PARAMETERS:,} weights, or a million matrices"
+            )
+
+    def leaf(self, variable: int) -> int:
+        self._take(int(self.table.domain.cardinalities[variable]))
+        self.variables.append(variable)
+        return -len(self.variables)
+
+    def region(self, partitions: Sequence[Partition]) -> int:
+        self._take(len(partitions) * self.width ** (1 + self.is_tucker))
+        region = self.partitions[-1][0] + 1 if self.partitions else 0
+        self.partitions += [
+            (region, own if self.is_tucker else [list(itertools.chain(*own))]) for own in partitions
+        ]
+        return region
+
+    def circuit(self, random: np.random.Generator) -> Circuit:
+        (domain, states, _), width, variables = self.table, self.width, np.array(self.variables)
+        sizes, is_density = domain.cardinalities[variables], domain.numeric[variables]
+        owners = variables[is_density].repeat(width)
+        families, _, order = leaves.near(
+            self.table, owners, states[random.integers(len(states), size=len(owners)), owners]
+        )
+        starts = starts_of(sizes)[:-1]
+        starts[is_density] = np.argsort(order)[::width]
+        regions = Regions.of(
+            Choices(domain, owners[order]), width, variables, starts, self.partitions
+        )
+
+        sample = states[:: -(-len(states) // _ROWS_FOR_A_TREE)]
+        seen = is_observed(domain, sample) & ~domain.numeric
+        entries = (domain.starts[:-1] + np.where(seen, sample, 0).astype(int))[seen]
+        frequencies = np.log(np.bincount(entries, minlength=domain.state_count) + 1.0)[
+            domain.entries(variables)
+        ]
+        tables = (
+            frequencies[:, None]
+            + random.standard_normal((len(frequencies), width), np.float32) * TN
+        )
+        matrices = (
+            random.standard_normal((len(self.partitions) * regions.fan_in, width), np.float32) * MN
+        )
+        matrices += DIAG * np.tile(np.eye(width), (len(matrices) // width, 1))
+        return Circuit(SumProduct.of(regions, (matrices, tables), families))
+
+
+TN, MN, DIAG = 1.0, 1.0, 0.0

@@ -1,0 +1,150 @@
+"""What the fitting loop asks of a model: to read rows, to score them, and to say what went wrong."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from tractax import blocks
+from tractax.blocks.data import Batch, Columns, packed, weights_for
+from tractax.circuits.circuit import Circuit
+from tractax.circuits.numeric import weighted
+from tractax.core.errors import EvidenceError, ImpossibleEvidence, ModelError, QueryError
+from tractax.core.evidence import Evidence
+from tractax.core.observe import observe
+from tractax.expfam import MultivariateNormal, Normal
+from tractax.expfam.distribution import compiled
+from tractax.inference.lowering import is_written
+from tractax.inference.variational.faults import explain, refuse_data
+from tractax.inference.variational.queries import row_scores
+from tractax.inference.verbs import log_prob
+
+
+class Subject(abc.ABC):
+    """Attributes:
+    counted: The columns that are sparse counts.
+    """
+
+    model: Any
+    counted: list[str]
+
+    @abc.abstractmethod
+    def columns(self, data: Any) -> Columns: ...
+
+    def read(self, data: Any, weights: Any = None) -> Batch:
+        if isinstance(data, Batch):
+            return data
+        columns = self.columns(data)
+        return packed(columns, self.counted, weights_for(columns, weights))
+
+    @abc.abstractmethod
+    def score(self, model: Any, batch: Batch) -> float:
+        """Of held-out rows."""
+
+    @abc.abstractmethod
+    def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
+        """Raise the cause of an objective that is not finite."""
+
+    def creeps(self, *models: Any) -> bool:
+        """Whether three models running are still far from where they are heading."""
+        return False
+
+
+def subject_of(model: blocks.Model | Circuit, first: Any) -> Subject:
+    return Circuits(model) if isinstance(model, Circuit) else Blocks(model._meeting(first))
+
+
+class Blocks(Subject):
+    def __init__(self, model: blocks.Model) -> None:
+        self.model, self.counted = model, model._names()[1]
+
+    def columns(self, data: Any) -> Columns:
+        return self.model._columns(data)
+
+    def read(self, data: Any, weights: Any = None) -> Batch:
+        return self.model._read(data, weights)
+
+    def score(self, model: blocks.Model, batch: Batch) -> float:
+        if np.isnan(score := float(row_scores(model._predictor(), batch).sum())):
+            refuse_data(model, batch)
+        return score
+
+    def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
+        explain(before, batch, after, numbers)
+
+    def creeps(self, *models: blocks.Model) -> bool:
+        """Normal blocks that trade off move along a ridge in steps too small for the objective to
+        show. Beside local normal blocks, a ridge is a rotation that changes nothing.
+        """
+        normal = [b for b in models[0]._blocks.values() if b.family in (Normal, MultivariateNormal)]
+        if not normal or any(block.child.local for block in normal):
+            return False
+        paths = [[model.beliefs[block.name].family for model in models] for block in normal]
+        first, second = np.hstack(
+            [
+                np.diff([np.ravel(x.loc) for x in path], axis=0)
+                / np.sqrt(np.ravel(path[-1].variance))
+                for path in paths
+            ]
+        )
+        ratio = first @ second / (first @ first) if first.any() else 0
+        return abs(second).max() * ratio > max(1 - ratio, 1e-4)  # the rest of a geometric series
+
+
+class Circuits(Subject):
+    def __init__(self, model: Circuit) -> None:
+        if not is_written(model):
+            raise QueryError(
+                "this fits a circuit that has weights of its own; tx.circuits.normalise makes one "
+                "from a compiled circuit or a graph"
+            )
+        self.model, self.counted = model, []
+
+    def columns(self, data: Any) -> Columns:
+        evidence = observe(self.model.domain, as_rows(data))
+        if len(evidence.shape) != 1 or not len(evidence):
+            raise EvidenceError(
+                f"the data needs one or more rows, not the shape {evidence.states.shape}"
+            )
+        if evidence.bounded:
+            raise EvidenceError("a circuit is fitted to values and gaps, not to intervals")
+        soft = {} if evidence.log_likelihood is None else {"soft": evidence.log_likelihood}
+        return {"states": evidence.states, **soft}
+
+    @staticmethod
+    @compiled
+    def scores(model: Circuit, batch: Batch) -> Float[Array, " rows"]:
+        return weighted(batch.weights, log_prob(model, evidence_of(model, batch.columns)))
+
+    def score(self, model: Circuit, batch: Batch) -> float:
+        """A row that the circuit rules out says nothing of which parameters are better."""
+        scores = np.asarray(self.scores(model, batch), float)
+        return float(scores[np.isfinite(scores)].sum())
+
+    def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
+        scores = np.asarray(self.scores(before, batch))
+        for row in np.flatnonzero(np.isinf(scores))[:1]:
+            shown = f"row {row if numbers is None else numbers[row]}, {evidence_of(before, batch.columns)[row]!r},"
+            if scores[row] < 0:
+                raise ImpossibleEvidence(f"{shown} has probability zero in this circuit")
+            raise EvidenceError(
+                f"{shown} is on the edge of a leaf's support, where its density has no bound"
+            )
+        raise ModelError(
+            "the circuit's parameters are not finite; an optimiser's steps may be too long"
+        )
+
+
+def as_rows(data: Any) -> Any:
+    """In a dict of columns, a list is rows; in evidence it would be a set of states."""
+    if not isinstance(data, Mapping):
+        return data
+    return {
+        name: np.array(x, object) if isinstance(x, list | tuple) else x for name, x in data.items()
+    }
+
+
+def evidence_of(circuit: Circuit, columns: Columns) -> Evidence:
+    return Evidence(circuit.domain, columns["states"], columns.get("soft"))
