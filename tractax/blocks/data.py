@@ -170,7 +170,9 @@ def packed(
             )
         x = x.toarray() if scipy.sparse.issparse(x) else x
         # Indices stay whole numbers, of which a float would lose the large ones.
-        is_index = x.dtype.kind in "iu" and (x.dtype.itemsize <= 4 or not is_known(x) or abs(x).max() < 2**31)
+        is_index = x.dtype.kind in "iu" and (
+            x.dtype.itemsize <= 4 or not is_known(x) or abs(x).max() < 2**31
+        )
         return x.astype(np.int32 if is_index else dtype, copy=False)
 
     with np.errstate(over="ignore"):

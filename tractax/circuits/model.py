@@ -58,12 +58,15 @@ class SumProduct(eqx.Module):
         """The densities at the leaves."""
         return constrain(self.banks)
 
-    def log_arrays(self) -> tuple[Float[Array, "..."], ...]:
-        """The log weights, in the shapes of `logits`."""
+    def checked_logits(self) -> list[Float[Array, "..."]]:
         if self.logits[0].ndim != 1 + isinstance(self.structure, Regions):
             raise ModelError("this is a stack of circuits; map over it with jax.vmap")
-        wide = [jnp.asarray(x, jnp.promote_types(x.dtype, np.float32)) for x in self.logits]
-        return tuple(map(log_normalised, wide, self.structure.runs) if self.normalised else wide)
+        return [jnp.asarray(x, jnp.promote_types(x.dtype, np.float32)) for x in self.logits]
+
+    def log_arrays(self) -> list[Float[Array, "..."]]:
+        """The log weights, in the shapes of `logits`."""
+        logits = self.checked_logits()
+        return list(map(log_normalised, logits, self.structure.runs)) if self.normalised else logits
 
     def log_weights(self) -> Float[Array, " P"]:
         return jnp.concatenate([array.ravel() for array in self.log_arrays()])

@@ -89,15 +89,15 @@ def flows(
         logits; and if there is soft evidence, each row's expected uses of that.
     """
     shapes = [x.shape for x in circuit.model.logits]  # pyright: ignore[reportAttributeAccessIssue]
-    summed = (
-        (matrices.MATRICES, matrices.TABLES) if _suits_matrices(circuit, evidence) else (WEIGHTS,)
-    )
-    wanted = (SCALE, *summed, *([] if evidence.log_likelihood is None else [SOFT]))
+    is_quick = _suits_matrices(circuit, evidence)
+    summed = (matrices.MATRICES, matrices.TABLES) if is_quick else (WEIGHTS,)
+    is_soft = evidence.log_likelihood is not None
+    wanted = (SCALE, *summed, *[matrices.SOFT if is_quick else SOFT] * is_soft)
     log_z, *rest = _field(circuit, evidence, wanted, scale=counts[:, None], summed=summed)
     uses = rest[: len(summed)]
     if len(uses) < len(shapes):
         uses = jnp.split(uses[0], [math.prod(shapes[0])], axis=1)
-    soft = rest[-1] if SOFT in wanted else None
+    soft = rest[-1] if is_soft else None
     return log_z[:, 0], [x.reshape(shape) for x, shape in zip(uses, shapes, strict=True)], soft
 
 
@@ -212,7 +212,7 @@ def _suits_matrices(circuit: Circuit, evidence: Evidence) -> bool:
 
 
 def _arrays_of(circuit: Circuit) -> list[Array]:
-    return [x[None] for x in circuit.model.log_arrays()]  # pyright: ignore[reportAttributeAccessIssue]
+    return matrices.weights_of(circuit.model)  # pyright: ignore[reportArgumentType]
 
 
 def _field(

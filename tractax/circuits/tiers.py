@@ -21,7 +21,7 @@ from tractax.circuits.tape.format import FIRST_INPUT, ZERO, Tape
 from tractax.circuits.tape.run import on_device, run, with_constants
 from tractax.circuits.tape.tuning import FULL_TILE
 from tractax.core.arithmetic import PLAIN, SCALED, Arithmetic, Tier, floored
-from tractax.core.arrays import Indices, take
+from tractax.core.arrays import Indices, rounded, take
 from tractax.core.semirings import Element, select
 from tractax.core.zeros import gated
 
@@ -84,10 +84,7 @@ def run_exactly(
         return start._replace(buffer=run(steps, tier, start.buffer, start.weights, worthwhile))
 
     def finished(result: Filled) -> Any:
-        def rounded(array: Array) -> Array:
-            return array.astype(dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array
-
-        return jax.tree.map(rounded, finish(result))
+        return rounded(finish(result), dtype)
 
     def first_right(attempts: Sequence[_Attempt]) -> Any:
         if not attempts:

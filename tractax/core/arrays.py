@@ -41,20 +41,22 @@ def take(array: Shaped[ArrayLike, "n *rest"], indices: Int[ArrayLike, "..."]) ->
     )
 
 
-def over_runs(
-    values: Shaped[Array, "n *rest"],
-    runs: Indices,
-    largest: bool = False,
-    then: Callable = jnp.asarray,
-) -> Shaped[Array, "n *rest"]:
-    """For each entry, `then` of the sum or the largest of its run along the first axis."""
+def of_runs(
+    values: Shaped[Array, "n *rest"], runs: Indices, largest: bool = False
+) -> Shaped[Array, "runs *rest"]:
+    """The sum, or the largest, of each run of these lengths along the first axis."""
     if (runs == runs[:1]).all():
         equal = values.reshape(len(runs), int(runs[:1].sum()), *values.shape[1:])
-        reduced = equal.max(1, keepdims=True, initial=-np.inf) if largest else equal.sum(1)[:, None]
-        return jnp.broadcast_to(then(reduced), equal.shape).reshape(values.shape)
-    reduce, owners = jax.ops.segment_max if largest else jax.ops.segment_sum, run_of(runs)
-    reduced = reduce(values, owners, len(runs), indices_are_sorted=True, mode="promise_in_bounds")
-    return take(then(reduced), owners)
+        return equal.max(axis=1, initial=-np.inf) if largest else equal.sum(axis=1)
+    reduce = jax.ops.segment_max if largest else jax.ops.segment_sum
+    return reduce(values, run_of(runs), len(runs), indices_are_sorted=True, mode="promise_in_bounds")
+
+
+def over_runs(values: Shaped[Array, "runs *rest"], runs: Indices) -> Shaped[Array, "n *rest"]:
+    """Each value repeated for the length of its run."""
+    if (runs == runs[:1]).all():
+        return jnp.repeat(values, int(runs[:1].sum()), axis=0)
+    return take(values, run_of(runs))
 
 
 def drawn(
@@ -75,6 +77,11 @@ def drawn(
 
 entry = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 """`array[index]`, for a traced index known to be in range."""
+
+
+def rounded(tree: Any, dtype: Any) -> Any:
+    """With its floats in this type."""
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
 def stored(array: Array) -> Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.core.arrays import AnyArray, Indices, differentiated_as, over_runs
+from tractax.core.arrays import AnyArray, Indices, differentiated_as, of_runs, over_runs
 
 _MARK = float(np.float32(-1.2345678e38))  # no round number, so that nobody's own mask is this
 
@@ -58,8 +58,9 @@ def log_product(first: AnyArray, second: AnyArray) -> AnyArray:
 def log_normalised(logits: Float[Array, "n *rest"], runs: Indices) -> Float[Array, "n *rest"]:
     """The softmax, in logarithms, of runs of these lengths along the first axis."""
     logs, gates = gated(logits)
-    shifted = logs - over_runs(jax.lax.stop_gradient(logits), runs, largest=True)
-    return Gated(shifted - over_runs(jnp.exp(shifted) * gates, runs, then=jnp.log), gates).marked()
+    shifted = logs - over_runs(of_runs(jax.lax.stop_gradient(logits), runs, largest=True), runs)
+    log_totals = jnp.log(of_runs(jnp.exp(shifted) * gates, runs))
+    return Gated(shifted - over_runs(log_totals, runs), gates).marked()
 
 
 def _marked_log(weights: Array) -> Array:

@@ -11,7 +11,7 @@ from tractax.blocks.model import Model
 from tractax.circuits.circuit import Circuit
 from tractax.core.errors import QueryError
 from tractax.inference.variational.method import Info, Method, State
-from tractax.learning.circuits.methods import PSEUDOCOUNT, FlowEM
+from tractax.learning.circuits.methods import FlowEM
 
 
 class EM(Method):
@@ -28,7 +28,7 @@ class EM(Method):
             a hundredth as many rows that are like its whole column. Blocks have their own priors.
     """
 
-    pseudocount: Any = eqx.field(default=None, kw_only=True)
+    pseudocount: float | None = eqx.field(static=True, default=None, kw_only=True)
 
     def init(
         self, key: PRNGKeyArray, model: Any, batch: Any, *, fixed: str | Iterable[str] = ()
@@ -42,7 +42,7 @@ class EM(Method):
         )
 
     def _for_circuits(self) -> FlowEM:
-        return FlowEM(PSEUDOCOUNT if self.pseudocount is None else self.pseudocount * 1.0)
+        return FlowEM() if self.pseudocount is None else FlowEM(self.pseudocount)
 
     def _check(self, model: Model, free: tuple[str, ...]) -> None:
         if self.pseudocount is not None:

@@ -7,16 +7,23 @@ same steps run on logarithms, entry by entry.
 
 from collections.abc import Callable
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from tractax.core.arrays import quotient
+from tractax.core.arrays import Indices, of_runs, over_runs, quotient
 from tractax.expfam.numerics.basics import safe_log
 
 Vectors = Float[Array, "rows units"]
-Logs = Float[Array, "inputs outputs"]
+Matrix = Float[Array, "inputs outputs"]
 Scales = Float[Array, " rows"]
+Runs = tuple[int, ...]
+
+_CACHED = 2**20
 
 
 def shifted(logs: Vectors) -> tuple[Vectors, Scales]:
@@ -29,14 +36,36 @@ def _finite(logs: Array) -> Array:
     return jnp.where(logs == -jnp.inf, 0, logs)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def log_totals(logits: Float[Array, "n units"], runs: Runs) -> Float[Array, "runs units"]:
+    """The log of the sum of each run's exponentials, with no copy of large logits."""
+
+    def of(logits: Array, lengths: Indices) -> Array:
+        top = of_runs(logits, lengths, largest=True)
+        return top + jnp.log(of_runs(jnp.exp(logits - over_runs(top, lengths)), lengths))
+
+    lengths = np.array(runs, int)
+    if logits.size <= _CACHED or len(set(runs)) > 1:
+        return of(logits, lengths)
+    count = max(n for n in range(1, len(runs) + 1) if n == 1 or (not len(runs) % n and n * logits.size <= _CACHED * len(runs)))
+    blocks = logits.reshape(-1, count * runs[0], logits.shape[1])
+    return lax.map(lambda block: of(block, lengths[:count]), blocks).reshape(len(runs), -1)
+
+
+@log_totals.defjvp
+def _(runs: Runs, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    totals, lengths = log_totals(primals[0], runs), np.array(runs, int)
+    return totals, of_runs(jnp.exp(primals[0] - over_runs(totals, lengths)) * tangents[0], lengths)
+
+
 class Plain:
     one = 1.0
     of_logs, to_logs = staticmethod(jnp.exp), staticmethod(jnp.log)
     multiply, add, ratio = staticmethod(jnp.multiply), staticmethod(jnp.add), staticmethod(quotient)
 
     @staticmethod
-    def through(inputs: Vectors, matrix: Logs) -> Vectors:
-        return jnp.matmul(inputs, jnp.exp(matrix), precision="highest")
+    def through(inputs: Vectors, matrix: Matrix) -> Vectors:
+        return jnp.matmul(inputs, matrix, precision="highest")
 
     @staticmethod
     def rescaled(values: Vectors) -> tuple[Vectors, Scales]:
@@ -50,13 +79,13 @@ class Plain:
 
     @staticmethod
     def back(
-        flows: Vectors, inputs: Vectors, matrix: Logs, outputs: Vectors
+        flows: Vectors, inputs: Vectors, matrix: Matrix, outputs: Vectors
     ) -> tuple[Vectors, Array]:
         """The flows into the inputs, and through each weight, from those into the outputs."""
-        slopes, weights = quotient(flows, outputs), jnp.exp(matrix)
+        slopes = quotient(flows, outputs)
         return (
-            inputs * jnp.matmul(slopes, weights.T, precision="highest"),
-            weights * jnp.matmul(inputs.T, slopes, precision="highest"),
+            inputs * jnp.matmul(slopes, matrix.T, precision="highest"),
+            matrix * jnp.matmul(inputs.T, slopes, precision="highest"),
         )
 
 
@@ -77,7 +106,7 @@ class Logarithms:
         return jnp.exp(part - _finite(whole))
 
     @staticmethod
-    def through(inputs: Vectors, matrix: Logs) -> Vectors:
+    def through(inputs: Vectors, matrix: Matrix) -> Vectors:
         def fold(join: Callable, start: float) -> Vectors:
             def step(total: Vectors, one: tuple[Array, Array]) -> tuple[Vectors, None]:
                 return join(total, one[0][:, None] + one[1][None]), None
@@ -90,7 +119,7 @@ class Logarithms:
 
     @staticmethod
     def back(
-        flows: Vectors, inputs: Vectors, matrix: Logs, outputs: Vectors
+        flows: Vectors, inputs: Vectors, matrix: Matrix, outputs: Vectors
     ) -> tuple[Vectors, Array]:
         def step(one: tuple[Array, Array]) -> tuple[Array, Array]:
             edges = flows * Logarithms.ratio(one[0][:, None] + one[1][None], outputs)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from tractax.circuits.kernels import SCALE, SOFT, in_walks, reported
+from tractax.circuits.kernels import SCALE, in_walks, reported
 from tractax.circuits.leaves import states_of
-from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Plain, Vectors
+from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Plain, Vectors, log_totals
 from tractax.circuits.matrices.passes import (
     Descent,
     Leaf,
@@ -25,19 +25,46 @@ from tractax.circuits.matrices.passes import (
     upward,
 )
 from tractax.circuits.matrices.program import program_of
+from tractax.circuits.model import SumProduct
 from tractax.circuits.structures.regions import Regions
-from tractax.core.arrays import drawn, entry, take
+from tractax.core.arrays import drawn, entry, of_runs, over_runs, rounded, take
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.rowwise import Pooled
 
-MATRICES, TABLES = 1, 2
-"""With `SCALE` and `SOFT`, the components of the point at which `Flows` is taken."""
+MATRICES, TABLES, TOTALS, SOFT = range(SCALE + 1, SCALE + 5)
+"""The other components of the point at which `Flows` is taken: see `weights_of`, and `Tile`."""
 
-_CPU_ROWS = 512
+_STEP_VALUES = 2**13
+"""Past so many values XLA hands a step to two threads on a CPU, which takes longer than one."""
 _MOST_VALUES = 2**27
 """The most values that a tile records for the way down."""
 _FEW_STATES = 8
 """Up to this many, a matrix product counts a table's flows sooner than a scatter does."""
+
+
+def weights_of(model: SumProduct) -> list[Array]:
+    """The log matrices, and the tables with their totals, each as one row that all rows share."""
+    (matrices, tables), runs = model.checked_logits(), model.structure.runs
+    totals = [log_totals(x, tuple(n.tolist())) for x, n in zip((matrices, tables), runs, strict=True)]
+    return [x[None] for x in (matrices - over_runs(totals[0], runs[0]), tables, totals[1])]
+
+
+class _Given(NamedTuple):
+    """A kernel's arguments, with rows first."""
+
+    states: Array
+    valid: Array
+    matrices: Array
+    tables: Array
+    totals: Array
+    soft: list[Array]
+    more: tuple[Array, ...]
+
+    def tile(self, regions: Regions, arithmetic: Arithmetic, floats: Any) -> Tile:
+        matrices = arithmetic.of_logs(self.matrices.astype(floats))
+        soft = self.soft[0].astype(floats) if self.soft else None
+        matrices = matrices.reshape(-1, regions.fan_in, regions.width)
+        return Tile(self.states.T, matrices, self.tables[0], self.totals[0].astype(floats), soft)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +73,12 @@ class _Kernel:
     uses_doubles: ClassVar[bool] = True
 
     def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
-        recorded = self.regions.width * (self.regions.arities.size + 3 * len(self.regions.targets))
-        return max(32, min(_CPU_ROWS if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
+        width, (leaves, partitions) = self.regions.width, map(len, self.regions.runs[::-1])
+        # A tile's flows are as large as the tables, and it takes so many rows to repay them.
+        repaying = 4 * int(self.regions.runs[1].sum()) // (leaves + partitions) * (TABLES in wanted)
+        on_cpu = max(_STEP_VALUES // width, 128, repaying)
+        recorded = width * (self.regions.arities.size + 3 * len(self.regions.targets))
+        return max(32, min(on_cpu if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
 
     def _exactly(
         self,
@@ -61,38 +92,26 @@ class _Kernel:
 
         Rows run one by one if they have weights of their own, or must be kept `apart`.
         """
-        regions, (matrices, tables, *soft), rows = self.regions, weights, len(states)
+        regions, (matrices, tables, totals, *soft) = self.regions, weights
         columns, valid = states_of(regions.choices.domain, states)
         for logs in soft:
             valid &= (logs < jnp.inf).all(axis=1)
         soft = [jnp.where(valid[:, None], logs, 0) for logs in soft]
-        given = (
-            jnp.where(valid[:, None], columns.T, UNOBSERVED),
-            matrices,
-            tables,
-            soft,
-            valid,
-            more,
-        )
-        apart = apart or len(matrices) > 1 or len(tables) > 1
-        each = partial(_row_by_row, rows=rows) if apart else lambda function: function
-
-        def tile_of(given: tuple, floats: Any) -> Tile:
-            matrices, tables, soft = jax.tree.map(lambda x: x.astype(floats), given[1:4])
-            matrices = matrices.reshape(-1, regions.fan_in, regions.width)
-            return Tile(given[0].T, matrices, tables[0], soft[0] if soft else None)
+        states = jnp.where(valid[None], columns, UNOBSERVED).T
+        given = _Given(states, valid, matrices, tables, totals, soft, more)
+        apart = apart or any(len(x) > 1 for x in (matrices, tables, totals))
+        each = partial(_row_by_row, rows=len(states)) if apart else lambda function: function
 
         def attempt(arithmetic: Arithmetic, floats: Any) -> tuple[Upward, Callable]:
-            def down(given: tuple, up: Upward) -> Any:
-                possible = given[4] & (up.log_z > -jnp.inf)
-                own = finish(arithmetic, tile_of(given, floats), up.records, possible, *given[5])
-                return jax.tree.map(rounded, (up.log_z, own))
+            def up(given: _Given) -> Upward:
+                return upward(regions, arithmetic, given.tile(regions, arithmetic, floats))
 
-            up = each(lambda given: upward(regions, arithmetic, tile_of(given, floats)))(given)
-            return up, lambda: each(down)(given, up)
+            def down(given: _Given, up: Upward) -> Any:
+                tile, possible = given.tile(regions, arithmetic, floats), given.valid & (up.log_z > -jnp.inf)
+                results = up.log_z, finish(arithmetic, tile, up.records, possible, *given.more)
+                return rounded(results, matrices.dtype)
 
-        def rounded(x: Array) -> Array:
-            return x.astype(matrices.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            return (found := each(up)(given)), lambda: each(down)(given, found)
 
         up, plain = attempt(Plain, matrices.dtype)
         is_exact = Plain.is_exact(up.least, regions.fan_in)
@@ -143,7 +162,7 @@ class _Kernel:
         """A leaf's probabilities, from its first state, and then zeros."""
         states = jnp.arange(self._most_states, dtype=np.int32)
         rows = take(tile.tables, jnp.minimum(leaf.start + states, len(tile.tables) - 1))
-        return jnp.where((states < leaf.size)[:, None], jnp.exp(rows), 0)
+        return jnp.where((states < leaf.size)[:, None], jnp.exp(rows - entry(tile.totals, leaf.table)[None]), 0)
 
 
 class Flows(_Kernel):
@@ -167,35 +186,37 @@ class Flows(_Kernel):
         ) -> list[Array]:
             if not components:
                 return []
-            totals = {TABLES: tile.tables, SOFT: tile.soft}
-            totals = {c: jnp.zeros_like(totals[c]) for c in components if c != MATRICES}  # pyright: ignore
+            sums = {TABLES: jnp.zeros_like(tile.tables)} if {TABLES, TOTALS} & {*components} else {}
+            sums |= {SOFT: jnp.zeros_like(jnp.asarray(tile.soft))} if SOFT in components else {}
             at_root, absorb = jnp.where(possible[:, None], scale, 0), partial(self._absorb, tile)
-            totals, through = self._flows(arithmetic, tile, records, at_root, absorb, totals)
-            totals[MATRICES] = through.reshape(-1, self.regions.width)
-            return [totals[c] if c == SOFT else totals[c][None] for c in components]
+            sums, through = self._flows(arithmetic, tile, records, at_root, absorb, sums)
+            sums[MATRICES] = through.reshape(-1, self.regions.width)
+            if TOTALS in components:
+                sums[TOTALS] = -of_runs(sums[TABLES], self.regions.runs[1])
+            return [sums[c] if c == SOFT else sums[c][None] for c in components]
 
-        apart = {MATRICES, TABLES} & {*components} - (pooled.components if pooled else set())
+        apart = {*components} - {SOFT} - (pooled.components if pooled else set())
         log_z, flows = self._exactly(
             finish, states, weights, scale, apart=bool(apart) and len(states) > 1
         )
         found = dict(zip(components, flows, strict=True))
         return [log_z + offset if component == SCALE else found[component] for component in wanted]
 
-    def _absorb(self, tile: Tile, totals: dict, _: Array, leaf: Leaf, flows: Vectors) -> dict:
-        totals, states = dict(totals), entry(tile.states, jnp.maximum(leaf.variable, 0))
-        if TABLES in totals and self._most_states > _FEW_STATES:
+    def _absorb(self, tile: Tile, sums: dict, _: Array, leaf: Leaf, flows: Vectors) -> dict:
+        sums, states = dict(sums), entry(tile.states, jnp.maximum(leaf.variable, 0))
+        if TABLES in sums and self._most_states > _FEW_STATES:
             rows = jnp.where((states >= 0) & (leaf.size > 0), leaf.start + states, len(tile.tables))
-            totals[TABLES] = (
-                totals[TABLES].at[rows].add(flows, mode="drop", wrap_negative_indices=False)
+            sums[TABLES] = (
+                sums[TABLES].at[rows].add(flows.astype(tile.tables.dtype), mode="drop", wrap_negative_indices=False)
             )
-        elif TABLES in totals and self._most_states:
+        elif TABLES in sums and self._most_states:
             start, own = self._window(leaf, leaf.start, len(tile.tables))
             one_hot = (own[:, None] == states[None]).astype(flows.dtype)
             counts = jnp.matmul(one_hot, flows, precision="highest")
-            totals[TABLES] = _added(totals[TABLES], counts, start, 0)
-        if SOFT in totals:
-            totals[SOFT] = _added(totals[SOFT], jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
-        return totals
+            sums[TABLES] = _added(sums[TABLES], counts, start, 0)
+        if SOFT in sums:
+            sums[SOFT] = _added(sums[SOFT], jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
+        return sums
 
 
 class Marginals(_Kernel):
@@ -269,9 +290,7 @@ class Draws(_Kernel):
             if record.shares is not None:
                 shares = jnp.stack([at_units(share) for share in record.shares], axis=-1)
                 taken &= drawn(shares, entry(uniforms, partitions + number)) == 0
-            columns = take(
-                arithmetic.of_logs(entry(tile.matrices, number)).T, jnp.maximum(units, 0)
-            )
+            columns = take(entry(tile.matrices, number).T, jnp.maximum(units, 0))
             terms = arithmetic.multiply(inputs_of(arithmetic, record.products)[:, None], columns)
             chosen = drawn(
                 arithmetic.ratio(terms, at_units(record.outputs)[..., None]),
@@ -299,7 +318,7 @@ class Draws(_Kernel):
 
 def _added(total: Array, part: Array, start: Array, axis: int) -> Array:
     old = lax.dynamic_slice_in_dim(total, start, part.shape[axis], axis)
-    return lax.dynamic_update_slice_in_dim(total, old + part, start, axis)
+    return lax.dynamic_update_slice_in_dim(total, old + part.astype(total.dtype), start, axis)
 
 
 def _row_by_row(function: Callable, rows: int) -> Callable:

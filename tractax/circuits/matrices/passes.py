@@ -11,19 +11,23 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from tractax.circuits.matrices.arithmetic import Arithmetic, Scales, Vectors, shifted
-from tractax.circuits.matrices.program import LEAVES, MESSAGES, ONES, Program, program_of
+from tractax.circuits.matrices.program import ONES, Program, at_once, program_of
 from tractax.circuits.structures.regions import Regions
-from tractax.core.arrays import entry, take
+from tractax.core.arrays import entry, over_runs, take
 
 _put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 
 class Tile(NamedTuple):
-    """Rows of evidence, and the log weights that they share. `soft` is only on numeric leaves."""
+    """Rows of evidence and their weights: matrices in the arithmetic, and the rest as logarithms.
+
+    A table is still to be divided by its `totals`. `soft` is only on numeric leaves.
+    """
 
     states: Int[Array, "V rows"]
     matrices: Float[Array, "partitions fan_in units"]
     tables: Float[Array, "states units"]
+    totals: Float[Array, "tables units"]
     soft: Float[Array, "rows entries"] | None
 
 
@@ -34,6 +38,7 @@ class Leaf(NamedTuple):
     start: Int[Array, ""]
     entry: Int[Array, ""]
     size: Int[Array, ""]
+    table: Int[Array, ""]
 
 
 class Record(NamedTuple):
@@ -79,37 +84,53 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
         jnp.result_type(float),
     )
 
-    def leaf_logs(first: Array, end: Array) -> Vectors:
-        """The sum over the leaves from `first`, up to `LEAVES` of them."""
-        terms = []
-        for n in range(LEAVES):
-            leaf, logs = Leaf(*entry(program.leaves, first + n)), jnp.zeros(shape, dtype)
-            if len(tile.tables):
+    most_leaves, most_messages = at_once(regions)
+    known = program_of(regions)
+    is_short = np.diff(known.leaf_starts).max() <= most_leaves and np.diff(known.message_starts).max() <= most_messages
+    # With few states, it is quicker to finish the tables once than to do so for each row.
+    is_small = len(tile.tables) < shape[0] * len(regions.leaf_variables) // 4
+    tables = tile.tables - over_runs(tile.totals, regions.runs[1]) if is_small else tile.tables
+    factors = arithmetic.of_logs(tables.astype(dtype)) if is_small and tile.soft is None else None
+
+    def leaves(first: Array, end: Array, tables: Array, one: float) -> list[Vectors]:
+        """The values of a group of leaves from `first`; `one` for a gap, and from `end` on."""
+        found = []
+        for n in range(most_leaves):
+            leaf, own = Leaf(*entry(program.leaves, first + n)), jnp.zeros(shape, dtype)
+            if len(tables):
                 states = entry(tile.states, jnp.maximum(leaf.variable, 0))
                 counts = (states >= 0) & (leaf.size > 0) & (first + n < end)
-                logs = jnp.where(
-                    counts[:, None], take(tile.tables, leaf.start + jnp.maximum(states, 0)), 0
-                )
+                own = take(tables, leaf.start + jnp.maximum(states, 0)).astype(dtype)
+                own = own if is_small else own - entry(tile.totals, leaf.table)[None]
+                own = jnp.where(counts[:, None], own, one)
             if tile.soft is not None:
                 given = lax.dynamic_slice_in_dim(tile.soft, leaf.entry, regions.width, axis=1)
-                logs = jnp.where((leaf.variable < 0) & (first + n < end), given, logs)
-            terms.append(logs)
-        return reduce(jnp.add, terms)
+                own = jnp.where((leaf.variable < 0) & (first + n < end), given, own)
+            found.append(own)
+        return found
+
+    def leaf_logs(first: Array, end: Array) -> Vectors:
+        return reduce(jnp.add, leaves(first, end, tables, 0))
 
     def product(number: Array, buffer: Array, scales: Array) -> tuple[Vectors, Scales]:
         first, end = (entry(program.leaf_starts, number + n) for n in (0, 1))
         since, until = (entry(program.message_starts, number + n) for n in (0, 1))
 
         def short() -> tuple[Vectors, Scales]:
-            logs = leaf_logs(first, end)
-            # Probabilities are at most one already; densities need not be, and may all be tiny.
-            logs, top = (logs, 0) if tile.soft is None else shifted(logs)
+            logs, top = leaf_logs(first, end), jnp.zeros(shape[0], wide)
+            if tile.soft is not None:  # densities may exceed one, or all be tiny
+                logs, top = shifted(logs)
+            own = (
+                [arithmetic.of_logs(logs)]
+                if factors is None
+                else leaves(first, end, factors, arithmetic.one)
+            )
             slots = [
                 jnp.where(since + n < until, entry(program.messages, since + n), ONES)
-                for n in range(MESSAGES)
+                for n in range(most_messages)
             ]
-            factors = [arithmetic.of_logs(logs), *(entry(buffer, slot) for slot in slots)]
-            return reduce(arithmetic.multiply, factors), sum(entry(scales, s) for s in slots) + top
+            own += [entry(buffer, slot) for slot in slots]
+            return reduce(arithmetic.multiply, own), sum((entry(scales, s) for s in slots), top)
 
         def long() -> tuple[Vectors, Scales]:
             """In logarithms, since an entry that falls far behind may yet win."""
@@ -120,15 +141,17 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
                 return so_far[0] + logs, so_far[1] + entry(scales, slot)
 
             def with_leaves(group: Array, logs: Array) -> Array:
-                return logs + leaf_logs(first + group * LEAVES, end)
+                return logs + leaf_logs(first + group * most_leaves, end)
 
             zeros = jnp.zeros(shape, wide), jnp.zeros(shape[0], wide)
             logs, scale = lax.fori_loop(since, until, with_message, zeros)
-            groups = (end - first + LEAVES - 1) // LEAVES
+            groups = (end - first + most_leaves - 1) // most_leaves
             logs, top = shifted(lax.fori_loop(np.int32(0), groups, with_leaves, logs))
             return arithmetic.of_logs(logs.astype(dtype)), scale + top
 
-        return lax.cond((end - first > LEAVES) | (until - since > MESSAGES), long, short)
+        if is_short:
+            return short()
+        return lax.cond((end - first > most_leaves) | (until - since > most_messages), long, short)
 
     def joined(old: tuple[Vectors, Scales], new: tuple[Vectors, Scales]) -> tuple:
         """The sum of two partitions, its scale, and their shares of it."""
@@ -142,11 +165,11 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
 
     def step(carried: tuple, number: Array) -> tuple[tuple, Record]:
         buffer, scales, least = carried
-        factors = [product(number * arity + n, buffer, scales) for n in range(arity)]
-        products, scale = [values for values, _ in factors], sum(own for _, own in factors)
+        found = [product(number * arity + n, buffer, scales) for n in range(arity)]
+        products, scale = [values for values, _ in found], reduce(jnp.add, (x for _, x in found))
         outputs = arithmetic.through(inputs_of(arithmetic, products), entry(tile.matrices, number))
         target, total, shares = entry(program.targets, number), outputs, None
-        if not program_of(regions).opens.all():
+        if not known.opens.all():
             total, scale, shares = lax.cond(
                 entry(program.opens, number),
                 lambda: (outputs, scale, (jnp.ones_like(outputs), jnp.zeros_like(outputs))),
@@ -156,7 +179,7 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
         following = _put(buffer, message, target), _put(scales, scale + top, target)
         return (*following, jnp.minimum(least, outputs)), Record(products, outputs, shares)
 
-    slots, root = program_of(regions).targets.max() + 1, program_of(regions).targets[-1]
+    slots, root = known.targets.max() + 1, known.targets[-1]
     ones = jnp.full((slots, *shape), arithmetic.one, dtype)
     start = ones, jnp.zeros((slots, shape[0]), wide), ones[0]
     numbers = jnp.arange(len(regions.targets), dtype=np.int32)

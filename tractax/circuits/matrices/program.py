@@ -9,8 +9,7 @@ from jaxtyping import Bool, Int
 from tractax.circuits.structures.regions import Regions
 from tractax.core.arrays import starts_of
 
-LEAVES, MESSAGES = 3, 2
-"""A product with no more operands than these is taken in one pass. Longer ones take a loop."""
+_MOST_AT_ONCE = 4
 
 ONES = 0
 """The slot that holds a message of ones, for padding."""
@@ -22,13 +21,13 @@ class Program(NamedTuple):
     Attributes:
         leaves: The leaves of each product in turn, and then padding. A row has the variable whose
             state picks a row of the table, the table's first row, the leaf's first entry in the
-            domain, and its number of states. A numeric leaf has no variable or states.
+            domain, and its number of states, and the table's number. A numeric leaf has no table.
         messages: Likewise, the slots of the regions in each product.
         leaf_starts: Where each product starts in `leaves`.
         opens: Whether each partition is its region's first.
     """
 
-    leaves: Int[Any, "leaves 4"]
+    leaves: Int[Any, "leaves 5"]
     leaf_starts: Int[Any, " products+1"]
     messages: Int[Any, " messages"]
     message_starts: Int[Any, " products+1"]
@@ -48,17 +47,26 @@ def program_of(regions: Regions) -> Program:
     entries[~is_table] = regions.choices.entries[regions.leaf_starts[~is_table]]
     sizes = regions.domain.cardinalities[variables]
     rows = np.stack(
-        [np.where(is_table, variables, -1), regions.leaf_starts * is_table, entries, sizes], 1
+        [np.where(is_table, variables, -1), regions.leaf_starts * is_table, entries, sizes, np.cumsum(is_table) - is_table], 1
     )
     listed = rows[[leaf for own in leaves for leaf in own]]
     return Program(
-        np.concatenate([listed, np.zeros((LEAVES, 4), int)]).astype(np.int32),
+        np.concatenate([listed, np.zeros((_MOST_AT_ONCE, 5), int)]).astype(np.int32),
         starts_of(list(map(len, leaves))).astype(np.int32),
-        np.array([slots[region] for own in used for region in own] + [ONES] * MESSAGES, np.int32),
+        np.array([slots[region] for own in used for region in own] + [ONES] * _MOST_AT_ONCE, np.int32),
         starts_of(list(map(len, used))).astype(np.int32),
         np.array([slots[region] for region in regions.targets], np.int32),
         np.diff(regions.targets, prepend=-1) > 0,
     )
+
+
+@lru_cache(maxsize=32)
+def at_once(regions: Regions) -> tuple[int, int]:
+    """How many leaves and messages a product takes in one pass. One with more takes a slower loop."""
+    program = program_of(regions)
+    counts = np.diff(program.leaf_starts), np.diff(program.message_starts)
+    leaves, messages = (int(min(np.quantile(x, 0.97, method="higher"), _MOST_AT_ONCE)) for x in counts)
+    return max(1, leaves), messages
 
 
 def _slots(regions: Regions) -> dict[int, int]:

@@ -117,15 +117,14 @@ def quad_tree(
     layer: Layer = "cp",
     variables: Any = None,
 ) -> Circuit:
-    """For images: each patch is halved across its longer side, and so quartered in two steps.
+    """For images: each patch is the product of its quarters; with "tucker", of its two halves.
 
     Args:
         table: The images, flattened to `[rows, V]`.
         shape: `(height, width)`, or `(height, width, channels)`.
     """
-    return _of_image(_Graph(read_table(table, variables), units, layer), shape, _middle).circuit(
-        generator_of(key)
-    )
+    graph = _Graph(read_table(table, variables), units, layer)
+    return _of_image(graph, shape, max(shape, default=1)).circuit(generator_of(key))
 
 
 def poon_domingos(
@@ -144,44 +143,42 @@ def poon_domingos(
     a side there are about `n⁵ / 6` cuts.
     """
     require_count(step, "step")
-
-    def on_grid(box: _Box) -> list[tuple[int, int]]:
-        return [
-            (axis, cut) for axis in (0, 1) for cut in range(step, len(box[axis]), step)
-        ] or _middle(box)
-
-    return _of_image(_Graph(read_table(table, variables), units, layer), shape, on_grid).circuit(
-        generator_of(key)
-    )
+    graph = _Graph(read_table(table, variables), units, layer)
+    return _of_image(graph, shape, step).circuit(generator_of(key))
 
 
 _Box = tuple[range, range]
 
 
-def _middle(box: _Box) -> list[tuple[int, int]]:
-    axis = int(len(box[1]) > len(box[0]))
-    return [(axis, len(box[axis]) // 2)] if len(box[axis]) > 1 else []
+def _cut(box: _Box, axis: int, at: int) -> list[_Box]:
+    return [(box[0], part) if axis else (part, box[1]) for part in (box[axis][:at], box[axis][at:]) if part]
 
 
-def _of_image(graph: "_Graph", shape: Sequence[int], cuts: Any) -> "_Graph":
-    """`cuts` gives the axes and the places at which a rectangle is split."""
+def _halves(box: _Box, axis: int) -> list[_Box]:
+    return _cut(box, axis, len(box[axis]) // 2)
+
+
+def _of_image(graph: "_Graph", shape: Sequence[int], step: int) -> "_Graph":
     if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(graph.table.domain):
-        raise ModelError(
-            f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}"
-        )
+        raise ModelError(f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}")
     pixels = np.arange(math.prod(shape)).reshape(*shape[:2], -1)
 
+    def splits(box: _Box) -> list[list[_Box]]:
+        if on_grid := [_cut(box, axis, at) for axis in (0, 1) for at in range(step, len(box[axis]), step)]:
+            return on_grid
+        if graph.is_tucker:
+            return [_halves(box, int(len(box[1]) > len(box[0])))]
+        return [[quarter for half in _halves(box, 0) for quarter in _halves(half, 1)]]
+
     def operands(rows: range, columns: range) -> Recursion[list[int]]:
-        box, partitions = (rows, columns), []
-        for axis, cut in cuts(box):
+        if len(rows) == len(columns) == 1:
+            return list(map(graph.leaf, pixels[rows[0], columns[0]]))
+        partitions = []
+        for parts in splits((rows, columns)):
             partitions.append([])
-            for half in (box[axis][:cut], box[axis][cut:]):
-                partitions[-1].append((yield (rows, half) if axis else (half, columns)))
-        return (
-            [graph.region(partitions)]
-            if partitions
-            else list(map(graph.leaf, pixels[rows[0], columns[0]]))
-        )
+            for part in parts:
+                partitions[-1].append((yield part))
+        return [graph.region(partitions)]
 
     if (whole := memoised(operands)(range(shape[0]), range(shape[1])))[0] < 0:
         graph.region([[whole, []]])

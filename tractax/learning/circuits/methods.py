@@ -21,7 +21,7 @@ from tractax.circuits import numeric, queries
 from tractax.circuits.algebra.rewriting import normalise
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.model import SumProduct
-from tractax.core.arrays import over_runs
+from tractax.core.arrays import of_runs, over_runs
 from tractax.core.errors import QueryError, listing
 from tractax.core.evidence import is_known
 from tractax.core.tiling import map_tiles
@@ -143,14 +143,14 @@ class FlowEM(CircuitMethod):
     """What `EM` is for a circuit."""
 
     pseudocount: Any
+    smooths: bool = eqx.field(static=True)
     _batched: ClassVar[bool] = False
     _stochastic: ClassVar[bool] = False
 
-    def __check_init__(self) -> None:
-        if is_known(self.pseudocount) and not 0 <= self.pseudocount < np.inf:
-            raise QueryError(
-                f"pseudocount must be finite and not negative, not {self.pseudocount!r}"
-            )
+    def __init__(self, pseudocount: float = PSEUDOCOUNT) -> None:
+        if is_known(pseudocount) and not 0 <= pseudocount < np.inf:
+            raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
+        self.pseudocount, self.smooths = pseudocount * 1.0, is_known(pseudocount) and bool(pseudocount > 0)
 
     def _init(self, state: State, batch: Batch) -> State:
         circuit = state.model if state.model.model.normalised else normalise(state.model)
@@ -182,7 +182,9 @@ class FlowEM(CircuitMethod):
         for old, flows, runs in zip(model.logits, found.flows, model.structure.runs, strict=True):
             total = new * (scale * flows + self.pseudocount)
             total += 0 if rate is None else (1 - rate) * jnp.exp(old)
-            logits.append(_log_counts(total, old, runs, self.pseudocount))
+            # Without a pseudocount, a sum that no row reaches keeps its weights.
+            is_reached = self.smooths or over_runs(of_runs(total, runs), runs) > 0
+            logits.append(jnp.where(is_reached, jnp.log(total), old))
         for n, (bank, family) in enumerate(zip(model.banks, model.families, strict=True)):
             kept, prior = (1 - new) * memory.counts[n], new * leaves.PRIOR_SHARE * self.pseudocount
             sums, count = jax.tree.map(lambda x: new * scale * x, (found.sums[n], found.counts[n]))
@@ -196,15 +198,6 @@ class FlowEM(CircuitMethod):
         return SumProduct(model.structure, tuple(logits), tuple(banks)), _Leaves(
             memory.priors, counts
         )
-
-
-def _log_counts(counts: Array, old: Array, runs: np.ndarray, pseudocount: Any) -> Array:
-    """Without a pseudocount, a sum that no row reaches keeps its weights."""
-    return jax.lax.cond(
-        pseudocount > 0,
-        lambda: jnp.log(counts),
-        lambda: jnp.where(over_runs(counts, runs) > 0, jnp.log(counts), old),
-    )
 
 
 def _decay(step: Array) -> Array:
@@ -236,7 +229,7 @@ class StochasticEM(FlowEM):
         pseudocount: float = PSEUDOCOUNT,
     ) -> None:
         self.rows, self.step_size = read_rows(rows), read_step_size(step_size)
-        self.pseudocount = pseudocount * 1.0
+        super().__init__(pseudocount)
 
     def _told(self, rows: int) -> Any:
         return (
@@ -269,7 +262,7 @@ def _counted(method: StochasticEM, state: State, batch: Batch) -> State:
     """The same circuit, standing for as many rows as flow through each of its sums and leaves."""
     model, found, scale = state.model.model, expected(state.model, batch), method.rows / batch.size
     totals = [
-        over_runs(scale * x + method.pseudocount, runs)
+        over_runs(of_runs(scale * x + method.pseudocount, runs), runs)
         for x, runs in zip(found.flows, model.structure.runs, strict=True)
     ]
     logits = [
