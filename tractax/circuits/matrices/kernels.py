@@ -76,7 +76,7 @@ class _Kernel:
         width, (leaves, partitions) = self.regions.width, map(len, self.regions.runs[::-1])
         # A tile's flows are as large as the tables, and it takes so many rows to repay them.
         repaying = 4 * int(self.regions.runs[1].sum()) // (leaves + partitions) * (TABLES in wanted)
-        on_cpu = max(_STEP_VALUES // width, 128, repaying)
+        on_cpu = max(_STEP_VALUES // width, 256, repaying)
         recorded = width * (self.regions.arities.size + 3 * len(self.regions.targets))
         return max(32, min(on_cpu if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
 
