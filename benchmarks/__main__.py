@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import exact, families, fitting  # noqa: F401 (importing registers the suites)
+from benchmarks import circuits, exact, families, fitting  # noqa: F401 (they register suites)
 from benchmarks.harness import SUITES, report
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 import tractax as tx
 
@@ -51,6 +52,18 @@ def marginals(weights):
 def log(weights):
     with np.errstate(divide="ignore"):
         return np.log(weights)
+
+
+def assert_follows(drawn, weights):
+    counts = np.bincount(np.ravel_multi_index(drawn.T, weights.shape), minlength=weights.size)
+    expected = weights.ravel() / weights.sum() * len(drawn)
+    assert not counts[expected == 0].any()
+    # Neighbouring states are pooled until each pool expects about 20 draws.
+    pool = (np.cumsum(expected) / 20.001).astype(int)
+    counts, expected = np.bincount(pool, counts), np.bincount(pool, expected)
+    if (large := expected > 5).sum() > 1:
+        statistic = ((counts - expected)[large] ** 2 / expected[large]).sum()
+        assert stats.chi2.sf(statistic, large.sum()) > 1e-6
 
 
 def random_network(seed, count=7, zeros=0.25):

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
 
 import tractax as tx
+from tests import circuitry
 from tests import enumeration as oracle
+from tests.enumeration import assert_follows
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 ROWS = 40
@@ -29,6 +30,7 @@ class Case:
         self.evidence = tx.evidence(self.model, self.states, log_likelihood=named)
         self.weights = list(map(self.tables.weights, self.states, logs))
         self.totals = np.array([weights.sum() for weights in self.weights])
+        self.deterministic = getattr(self.model, "deterministic", True)
         assert (self.totals > 0).sum() >= 5
 
 
@@ -39,6 +41,10 @@ CASES = {
     "graph circuit, soft": partial(Case, oracle.random_graph, 3, soft=True, compiled=True),
     "network, observed": partial(Case, oracle.random_network, 4, observed=[1, 4], compiled=True),
     "graph, observed, soft": partial(Case, oracle.random_graph, 5, True, [0, 2, 5], True),
+    "written circuit, soft": partial(Case, circuitry.written, 0, soft=True),
+    "deterministic circuit": partial(Case, circuitry.deterministic, 1),
+    "hidden tree": partial(Case, circuitry.hidden_tree, 2),
+    "Tucker trees": partial(Case, circuitry.tucker_trees, 3),
 }
 CALLS = {"plain": lambda f: f, "jit": jax.jit, "vmap": partial(jax.vmap, in_axes=(None, 0))}
 
@@ -78,17 +84,23 @@ def test_joint(case, call):
 @pytest.mark.parametrize("over", [None, [0, 3, 4]], ids=["all", "marginal"])
 def test_most_probable(case, call, over):
     names, kept = over and [f"v{i}" for i in over], over or list(range(7))
+    if over and isinstance(case.tables, circuitry.Whole):
+        with pytest.raises(tx.MissingProperty, match="marginal determinism"):
+            tx.most_probable(case.model, case.evidence, over=names)
+        return
     best = call(lambda model, e: tx.most_probable(model, e, over=names))
+    assert np.all(best.exact == case.deterministic)
     for state, log_weight, weights, row in zip(
         np.asarray(best.state), best.log_weight, case.weights, case.states, strict=True
     ):
         table = oracle.summed(weights, kept)
-        assert_allclose(log_weight, oracle.log(table.max()), rtol=1e-5, atol=1e-5)
         if table.max() == 0:
-            assert (state == -1).all()
+            assert (state == -1).all() and log_weight == -np.inf
             continue
         assert (state[kept] >= 0).all()
-        assert table[tuple(state[kept])] == pytest.approx(table.max(), rel=1e-5)
+        assert_allclose(log_weight, np.log(table[tuple(state[kept])]), rtol=1e-5, atol=1e-5)
+        if case.deterministic:
+            assert table[tuple(state[kept])] == pytest.approx(table.max(), rel=1e-5)
         assert_array_equal(np.delete(state, kept), np.delete(row, kept))
 
 
@@ -108,18 +120,6 @@ def test_samples_follow_the_joint_distribution(case, mapped):
             assert_follows(drawn, weights)
 
 
-def assert_follows(drawn, weights):
-    counts = np.bincount(np.ravel_multi_index(drawn.T, weights.shape), minlength=weights.size)
-    expected = weights.ravel() / weights.sum() * len(drawn)
-    assert not counts[expected == 0].any()
-    # Neighbouring states are pooled until each pool expects about 20 draws.
-    pool = (np.cumsum(expected) / 20.001).astype(int)
-    counts, expected = np.bincount(pool, counts), np.bincount(pool, expected)
-    if (large := expected > 5).sum() > 1:
-        statistic = ((counts - expected)[large] ** 2 / expected[large]).sum()
-        assert stats.chi2.sf(statistic, large.sum()) > 1e-6
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_ancestral_samples_follow_the_joint_distribution(seed):
     tables = oracle.random_network(seed)
@@ -131,8 +131,12 @@ def test_ancestral_samples_follow_the_joint_distribution(seed):
 def test_semirings(case):
     counts = np.array([np.count_nonzero(weights) for weights in case.weights])
     evaluate = partial(tx.evaluate, case.model, case.evidence)
-    assert_array_equal(evaluate(semiring=tx.semirings.COUNTING), counts)
     assert_array_equal(evaluate(semiring=tx.semirings.BOOLEAN), counts > 0)
+    if not case.deterministic:
+        with pytest.raises(tx.MissingProperty, match="determinism"):
+            evaluate(semiring=tx.semirings.COUNTING)
+        return
+    assert_array_equal(evaluate(semiring=tx.semirings.COUNTING), counts)
     assert_allclose(evaluate(semiring=tx.semirings.LOG_COUNTING), oracle.log(counts), atol=1e-5)
 
 

@@ -94,7 +94,8 @@ def build(root: Part, variables: Declaration | None = None, *, normalised: bool 
     """
     leaves = _leaves_below(_parts([root], "circuit")[0])
     assembly = Assembly(_domain(leaves, variables))
-    domain, weights, families, taken = assembly.domain, [np.zeros(0)], [], [0]
+    domain, families, taken = assembly.domain, [], [0]
+    weights: list[Any] = [np.zeros(0)]
 
     def summed(children: list[Node], logs: AnyArray) -> Node:
         if is_known(logs):
@@ -157,7 +158,8 @@ def read_weights(weights: Any, count: int, label: str, normalised: bool) -> Any:
             )
         if normalised and abs(weights.sum() - 1) > ROW_TOLERANCE:
             raise ModelError(
-                f"the weights of {label} add up to {weights.sum():.6g}, not 1: {listing(weights.tolist())}"
+                f"the weights of {label} add up to {weights.sum():.6g}, not 1: "
+                + listing(weights.tolist())
             )
     return log(weights)
 
@@ -195,7 +197,7 @@ def _leaves_below(root: Part) -> list[Indicator | Leaf]:
 
 
 def _domain(leaves: list[Indicator | Leaf], variables: Any) -> Domain:
-    sizes = {
+    sizes: dict[Indicator | Leaf, int] = {
         leaf: 0 if (logs := _log_table(leaf.distribution)) is None else len(logs)
         for leaf in leaves
         if isinstance(leaf, Leaf)
@@ -231,7 +233,7 @@ def _domain(leaves: list[Indicator | Leaf], variables: Any) -> Domain:
 
 
 def _states(indicated: list, size: int | None) -> Any:
-    """A declaration for a variable, from its indicators' states and the size of its other leaves."""
+    """A variable's declaration, from its indicators' states and the size of its other leaves."""
     if all(isinstance(state, int | np.integer) for state in indicated):
         return max(2, 1 + max(map(int, indicated))) if size is None else size or float
     if size:

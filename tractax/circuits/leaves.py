@@ -66,7 +66,7 @@ def states_of(
     bad = is_no_state(columns, domain.cardinalities.astype(np.int32)[:, None])
     if jnp.issubdtype(columns.dtype, jnp.floating):
         columns = jnp.where(jnp.isnan(columns), UNOBSERVED, columns)
-    return columns.astype(np.int32), ~bad.any(axis=0)
+    return columns.astype(np.int32), ~jnp.any(bad, axis=0)
 
 
 @jax.custom_jvp

@@ -20,7 +20,7 @@ from tractax.expfam.distribution import compiled
 def moments(
     circuit: Circuit, evidence: Evidence, asked: tuple[int, ...]
 ) -> tuple[Moments, Float[Array, "*batch"]]:
-    """Given the choice of leaves the variables are independent, so only the leaves' means covary."""
+    """Given the leaves the variables are independent, so only the leaves' means covary."""
     circuit = Circuit(circuit.model, circuit.compiled, asked)
 
     def tile(evidence: Evidence) -> tuple[Moments, Array]:
@@ -28,7 +28,7 @@ def moments(
         entries, owners = rows.domain.entries(asked), run_of(rows.domain.cardinalities[list(asked)])
         leaves = jax.tree.map(lambda x: x[..., entries], _of_entries(circuit, evidence))
         nothing = jnp.zeros((*rows.shape, rows.domain.state_count))
-        soft = nothing if rows.log_likelihood is None else rows.log_likelihood
+        soft = nothing if rows.log_likelihood is None else jnp.asarray(rows.log_likelihood)
 
         def expected(shares: Array, values: Array) -> Array:
             terms = jnp.moveaxis(numeric.weighted(shares, values), -1, 0)

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tractax.circuits import information, queries
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures.choices import Choices, Densities
-from tractax.core.arrays import Indices, starts_of, take
+from tractax.core.arrays import AnyArray, Indices, starts_of, take
 from tractax.core.errors import QueryError
 from tractax.core.evidence import UNOBSERVED, Evidence
 from tractax.core.results import Marginals, MostProbable, Spread
@@ -103,7 +103,7 @@ def lowered(
     return kind(choices.domain, states, on_choices(choices, stated, given))
 
 
-def on_choices(choices: Choices, states: Array, densities: list[Array]) -> Array:
+def on_choices(choices: Choices, states: AnyArray, densities: list[Array]) -> Array:
     """Values for the categorical states and for the densities, in the order of the choices."""
     is_state = choices.densities < 0
     order = np.where(is_state, np.cumsum(is_state) - 1, is_state.sum() + choices.densities)
@@ -262,7 +262,8 @@ def most_probable(
         log_weight = log_partition(circuit, eqx.tree_at(lambda rows: rows.states, evidence, state))
         return state, jnp.where(possible, log_weight, best.log_weight)
 
-    return MostProbable(circuit.domain, *in_tiles(tile, circuit, evidence), jnp.array(exact))
+    state, log_weight = in_tiles(tile, circuit, evidence)
+    return MostProbable(circuit.domain, state, log_weight, jnp.array(exact))
 
 
 @partial(compiled, static_argnames="shape")
@@ -282,11 +283,10 @@ def sample(
             members = family[jnp.clip(densities - start, 0, size - 1)]
             draws = members._sample(keys[1], states.shape).astype(numbers.dtype)
             if evidence.intervals is not None:
-                ends = evidence.intervals[..., ::2], evidence.intervals[..., 1::2]
+                low, high = (jnp.asarray(evidence.intervals)[..., n::2] for n in (0, 1))
                 own = members[..., bounded]
-                draws = draws.at[..., bounded].set(
-                    intervals.sample(keys[2], own, *ends, own.batch_shape)
-                )
+                within = intervals.sample(keys[2], own, low, high, own.batch_shape)
+                draws = draws.at[..., bounded].set(within)
             numbers, start = jnp.where(densities >= start, draws, numbers), start + size
         return jnp.moveaxis(_completed(circuit, evidence, states, numbers, found), 0, -2), log_z
 

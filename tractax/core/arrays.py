@@ -49,7 +49,9 @@ def of_runs(
         equal = values.reshape(len(runs), int(runs[:1].sum()), *values.shape[1:])
         return equal.max(axis=1, initial=-np.inf) if largest else equal.sum(axis=1)
     reduce = jax.ops.segment_max if largest else jax.ops.segment_sum
-    return reduce(values, run_of(runs), len(runs), indices_are_sorted=True, mode="promise_in_bounds")
+    return reduce(
+        values, run_of(runs), len(runs), indices_are_sorted=True, mode="promise_in_bounds"
+    )
 
 
 def over_runs(values: Shaped[Array, "runs *rest"], runs: Indices) -> Shaped[Array, "n *rest"]:
@@ -81,7 +83,9 @@ entry = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_ind
 
 def rounded(tree: Any, dtype: Any) -> Any:
     """With its floats in this type."""
-    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )
 
 
 def stored(array: Array) -> Array:

@@ -95,8 +95,8 @@ def is_observed(domain: Domain, states: Real[np.ndarray, "*batch V"]) -> Bool[np
 
 def named_values(domain: Domain, row: Real[np.ndarray, " V"]) -> dict[str, Any]:
     """The name of each observed state, or the number."""
-    found = [(*domain.variable(v), row[v]) for v in np.flatnonzero(is_observed(domain, row))]
-    return {name: states[int(x)] if states else float(x) for name, states, x in found}
+    found = [(domain.variable(v), row[v]) for v in np.flatnonzero(is_observed(domain, row))]
+    return {name: states[int(x)] if states else float(x) for (name, states), x in found}
 
 
 def is_known(array: Any) -> bool:

@@ -83,7 +83,7 @@ def gradient_of_rows(
     wanted: tuple[int, ...],
     summed: Collection[int] = (),
 ) -> list[Array]:
-    """Components of the field for each row of `fixed[0]`, or `summed`; differentiable in `point`."""
+    """The field's components for each row of `fixed[0]`, or `summed`. It differentiates."""
     rows = [1 if i in summed else len(fixed[0]) for i in range(len(point))]
     outputs = [jax.ShapeDtypeStruct((rows[i], *point[i].shape[1:]), point[i].dtype) for i in wanted]
     kernel = _Derivative(field, len(fixed), len(point), wanted, directions=())

@@ -1,4 +1,4 @@
-"""The verbs that take an expectation: of the variables, of a formula, of a count, of a weighting."""
+"""The verbs that take an expectation: of the variables, a formula, a count or a weighting."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from tractax.inference.verbs import observed, require_possible
 
 
 class CountDistribution(NamedTuple):
-    """What `tx.count_distribution` returns: the count's values in order, and their probabilities."""
+    """A count's values in order, and their probabilities."""
 
     values: Int[np.ndarray, " values"]
     probs: Float[Array, "*batch values"]
@@ -109,26 +109,22 @@ def log_model_count(
     require_deterministic(circuit.structure, "a model count")
     if positive is None and negative is None:
         return queries.log_partition(circuit, Evidence.of_nothing(circuit.domain))
-    given = [
-        x if x is None or isinstance(x, jax.Array) else as_floats(x) for x in (positive, negative)
-    ]
-    for name, weights in zip(("positive", "negative"), given, strict=True):
-        if (weights is not None or name == "positive") and np.shape(weights)[-1:] != (
-            len(circuit.domain),
-        ):
-            raise EvidenceError(
-                f"the {name} weights need a last axis of {len(circuit.domain):,}, not the shape {np.shape(weights)}"
-            )
-        if weights is not None and is_known(weights):
-            most = 1 if negative is None else np.finfo(np.float32).max
-            if (
-                not 0
-                <= np.min(np.asarray(weights), initial=0)
-                <= np.max(np.asarray(weights), initial=0)
-                <= most
-            ):
-                raise EvidenceError(f"the {name} weights must be between 0 and {most:.3g}")
-    return _log_weighted_count(circuit, *given)
+    most = 1 if negative is None else float(np.finfo(np.float32).max)
+    positive = _literal_weights(positive, "positive", len(circuit.domain), most)
+    if negative is not None:
+        negative = _literal_weights(negative, "negative", len(circuit.domain), most)
+    return _log_weighted_count(circuit, positive, negative)
+
+
+def _literal_weights(given: Any, name: str, variables: int, most: float) -> Any:
+    weights = given if isinstance(given, jax.Array) else as_floats(given)
+    if weights.shape[-1:] != (variables,):
+        raise EvidenceError(
+            f"the {name} weights need a last axis of {variables:,}, not the shape {weights.shape}"
+        )
+    if is_known(weights) and not (((own := np.asarray(weights)) >= 0) & (own <= most)).all():
+        raise EvidenceError(f"the {name} weights must be between 0 and {most:.3g}")
+    return weights
 
 
 @jax.jit

@@ -25,7 +25,7 @@ def load(
     The time is about linear in its size.
 
     Args:
-        vtree: For an SDD or a PSDD; by default the `.vtree` file of the same name. An SDD needs one.
+        vtree: For an SDD or a PSDD; by default the `.vtree` of the same name. An SDD needs one.
         variables: For an `.nnf`, how many there are. d4 does not write that, so by default they go
             up to the highest that it names.
 

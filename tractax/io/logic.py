@@ -179,16 +179,16 @@ def _factors(
 def read_sdd(source: Source, vtree: Source | None) -> Circuit:
     if vtree is None:
         raise FormatError(
-            f"{source.path} needs its vtree, which says what the variables are; put it beside the file, or pass vtree="
+            f"{source.path} needs its vtree, which says what the variables are; "
+            "put it beside the file, or pass vtree="
         )
     tree, lines, root = _read_vtree(vtree), _body(source, "sdd")[1], None
     reader = _Reader(lines[0], tree.variables)
     assembly = reader.assembly
     for line in lines:
         if line.kind in ("F", "T"):
-            root = reader.define(
-                line, *line.integers(1), assembly.one if line.kind == "T" else None
-            )
+            (node,) = line.integers(1)
+            root = reader.define(line, node, assembly.one if line.kind == "T" else None)
         elif line.kind == "L":
             node, _, literal = line.integers(3)
             root = reader.define(line, node, reader.literal(line, literal))

@@ -114,7 +114,8 @@ def _stream(model: Any, data: Any, method: AnyMethod, options: Options) -> _Sour
     if not method._batched or options.weights is not None or options.batch_size is not None:
         raise QueryError(
             "a stream of batches needs method=SVI(rows=...) or Memoised(batches=...), or for a "
-            "circuit StochasticEM(rows=...) or an optimiser, and takes no weights= and no batch_size="
+            "circuit StochasticEM(rows=...) or an optimiser, "
+            "and takes no weights= and no batch_size="
         )
     source: Any = data if callable(data) else lambda: data
     opened = iter(source())

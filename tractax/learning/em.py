@@ -33,7 +33,7 @@ class EM(Method):
     def init(
         self, key: PRNGKeyArray, model: Any, batch: Any, *, fixed: str | Iterable[str] = ()
     ) -> State:
-        own = self._for_circuits() if isinstance(model, Circuit) else super()
+        own: Any = self._for_circuits() if isinstance(model, Circuit) else super()
         return own.init(key, model, batch, fixed=fixed)
 
     def step(self, state: State, batch: Any) -> tuple[State, Info]:

@@ -52,8 +52,9 @@ def fit(
 
     Args:
         model: A ready-made model or a `tx.blocks.Model`; a fitted one goes on from its posterior.
-            Or a circuit, whose data is evidence in any form. Or a family, which gives the shapes and the known parameters. A member of its batch
-            whose rows have no weight is returned as it is.
+            Or a circuit, whose data is evidence in any form. Or a family, which gives the shapes
+            and the known parameters. A member of its batch whose rows have no weight is returned
+            as it is.
         data: An array, a column or a table, in which NaN is a gap. For a family it broadcasts as
             for `tx.log_prob`, and the axes that the batch lacks are rows. Other models also take a
             dict of columns, a sparse matrix, or a stream of batches: an iterator, which is read

@@ -1,4 +1,4 @@
-"""What the fitting loop asks of a model: to read rows, to score them, and to say what went wrong."""
+"""What the fitting loop asks of a model: to read rows, score them, and say what went wrong."""
 
 import abc
 from collections.abc import Mapping
@@ -126,7 +126,8 @@ class Circuits(Subject):
     def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
         scores = np.asarray(self.scores(before, batch))
         for row in np.flatnonzero(np.isinf(scores))[:1]:
-            shown = f"row {row if numbers is None else numbers[row]}, {evidence_of(before, batch.columns)[row]!r},"
+            number = row if numbers is None else numbers[row]
+            shown = f"row {number}, {evidence_of(before, batch.columns)[row]!r},"
             if scores[row] < 0:
                 raise ImpossibleEvidence(f"{shown} has probability zero in this circuit")
             raise EvidenceError(

@@ -188,7 +188,7 @@ def _inferred(name: str, parts: list[Any]) -> Any:
 
 
 def _has_levels(series: nw.Series) -> bool:
-    """Whether its type lists its own values. Polars' `Categorical` shares a list between columns."""
+    """Whether its type lists its own values. Polars' `Categorical` columns share one list."""
     return series.dtype == nw.Enum or (
         series.dtype == nw.Categorical and series.implementation.is_pandas()
     )
@@ -202,8 +202,9 @@ def _family(name: str, declared: Any) -> Family | None:
             raise ModelError(
                 f"declare {name!r} with a member of {kind.__name__}, or with its states"
             )
+        zero: Any = np.zeros((), np.float32)
         kind = kind(
-            **{n: own.constraint.example(np.zeros((), np.float32)) for n, own in fields.items()}
+            **{n: own.constraint.example(zero) for n, own in fields.items()}
         )
     if not isinstance(kind, Family):
         return None

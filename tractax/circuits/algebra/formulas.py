@@ -36,7 +36,7 @@ class Formula:
         return _chained("xor", self, other)
 
     def __invert__(self) -> "Formula":
-        return Count(self) == 0
+        return Count(self)._compared(operator.eq, 0)
 
     def implies(self, other: "Formula") -> "Formula":
         return ~self | other
@@ -89,7 +89,8 @@ class _Test(Formula):
 def _chained(connective: str, first: Formula, second: Formula) -> Formula:
     if not isinstance(second, Formula):
         raise QueryError(
-            f"a formula is combined with another, not with {second!r}; put each comparison in parentheses"
+            f"a formula is combined with another, not with {second!r}; "
+            "put each comparison in parentheses"
         )
     terms = tuple(
         term
@@ -111,7 +112,7 @@ class Count:
     """How many of these formulas are true. Counts add and subtract, and compare to a formula."""
 
     def __init__(self, *formulas: Formula | Iterable[Formula]) -> None:
-        parts = [
+        parts: list[Any] = [
             x
             for own in formulas
             for x in (own if isinstance(own, Iterable) and not isinstance(own, str) else [own])
@@ -167,7 +168,7 @@ Remainder = tuple[int, int]
 
 
 class Remainders:
-    """Numbers for formulas and for lists of terms, so that equal remainders are seen to be equal."""
+    """Numbers for formulas and lists of terms, so that equal remainders are seen to be equal."""
 
     def __init__(self, domain: Domain, terms: Terms) -> None:
         self.domain = domain
@@ -221,7 +222,8 @@ class Remainders:
         index = self.domain.index(formula.variable)
         if self.domain.numeric[index]:
             raise QueryError(
-                f"a formula cannot speak of {formula.variable!r}, which is numeric; give it a tx.Interval as evidence"
+                f"a formula cannot speak of {formula.variable!r}, which is numeric; "
+                "give it a tx.Interval as evidence"
             )
         states = {state_index(self.domain.variable(index), state) for _, state in formula.states}
         if UNOBSERVED in states:

@@ -59,7 +59,7 @@ def _of_nodes(circuits: list[Circuit], logs: Float[Array, " circuits"]) -> Circu
     root = assembly.sum(roots, range(weights[-1], weights[-1] + len(roots)))
     if not (normalised := all(getattr(c.structure, "normalised", False) for c in circuits)):
         totals = [queries.log_partition(c, Evidence.of_nothing(c.plan.domain)) for c in circuits]
-        logs = log_product(logs, -jnp.stack(totals))
+        logs = jnp.asarray(log_product(logs, -jnp.stack(totals)))
     families = [family for own in operands for family in own.families]
     derived = assembly.finished(root, normalised=normalised, banks=bank_numbers(families))
     return circuit_of(

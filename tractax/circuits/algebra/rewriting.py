@@ -35,7 +35,7 @@ def smooth(circuit: Circuit) -> Circuit:
     """A smooth circuit that gives every joint state the same weight.
 
     A term that lacks a variable is multiplied by the sum of its indicators. That adds weight, so
-    the result is not normalised. The size grows by the logarithm of the number of variables at most.
+    the result is not normalised. The size grows by at most the log of the number of variables.
 
     Raises:
         MissingProperty: If it is not decomposable, or a term lacks a numeric variable.

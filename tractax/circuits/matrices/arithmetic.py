@@ -6,7 +6,6 @@ same steps run on logarithms, entry by entry.
 """
 
 from collections.abc import Callable
-
 from functools import partial
 
 import jax
@@ -47,7 +46,11 @@ def log_totals(logits: Float[Array, "n units"], runs: Runs) -> Float[Array, "run
     lengths = np.array(runs, int)
     if logits.size <= _CACHED or len(set(runs)) > 1:
         return of(logits, lengths)
-    count = max(n for n in range(1, len(runs) + 1) if n == 1 or (not len(runs) % n and n * logits.size <= _CACHED * len(runs)))
+    count = max(
+        n
+        for n in range(1, len(runs) + 1)
+        if n == 1 or (not len(runs) % n and n * logits.size <= _CACHED * len(runs))
+    )
     blocks = logits.reshape(-1, count * runs[0], logits.shape[1])
     return lax.map(lambda block: of(block, lengths[:count]), blocks).reshape(len(runs), -1)
 

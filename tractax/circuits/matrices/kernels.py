@@ -45,7 +45,9 @@ _FEW_STATES = 8
 def weights_of(model: SumProduct) -> list[Array]:
     """The log matrices, and the tables with their totals, each as one row that all rows share."""
     (matrices, tables), runs = model.checked_logits(), model.structure.runs
-    totals = [log_totals(x, tuple(n.tolist())) for x, n in zip((matrices, tables), runs, strict=True)]
+    totals = [
+        log_totals(x, tuple(n.tolist())) for x, n in zip((matrices, tables), runs, strict=True)
+    ]
     return [x[None] for x in (matrices - over_runs(totals[0], runs[0]), tables, totals[1])]
 
 
@@ -107,7 +109,10 @@ class _Kernel:
                 return upward(regions, arithmetic, given.tile(regions, arithmetic, floats))
 
             def down(given: _Given, up: Upward) -> Any:
-                tile, possible = given.tile(regions, arithmetic, floats), given.valid & (up.log_z > -jnp.inf)
+                tile, possible = (
+                    given.tile(regions, arithmetic, floats),
+                    given.valid & (up.log_z > -jnp.inf),
+                )
                 results = up.log_z, finish(arithmetic, tile, up.records, possible, *given.more)
                 return rounded(results, matrices.dtype)
 
@@ -162,7 +167,9 @@ class _Kernel:
         """A leaf's probabilities, from its first state, and then zeros."""
         states = jnp.arange(self._most_states, dtype=np.int32)
         rows = take(tile.tables, jnp.minimum(leaf.start + states, len(tile.tables) - 1))
-        return jnp.where((states < leaf.size)[:, None], jnp.exp(rows - entry(tile.totals, leaf.table)[None]), 0)
+        return jnp.where(
+            (states < leaf.size)[:, None], jnp.exp(rows - entry(tile.totals, leaf.table)[None]), 0
+        )
 
 
 class Flows(_Kernel):
@@ -207,7 +214,9 @@ class Flows(_Kernel):
         if TABLES in sums and self._most_states > _FEW_STATES:
             rows = jnp.where((states >= 0) & (leaf.size > 0), leaf.start + states, len(tile.tables))
             sums[TABLES] = (
-                sums[TABLES].at[rows].add(flows.astype(tile.tables.dtype), mode="drop", wrap_negative_indices=False)
+                sums[TABLES]
+                .at[rows]
+                .add(flows.astype(tile.tables.dtype), mode="drop", wrap_negative_indices=False)
             )
         elif TABLES in sums and self._most_states:
             start, own = self._window(leaf, leaf.start, len(tile.tables))

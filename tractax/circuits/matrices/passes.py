@@ -86,7 +86,10 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
 
     most_leaves, most_messages = at_once(regions)
     known = program_of(regions)
-    is_short = np.diff(known.leaf_starts).max() <= most_leaves and np.diff(known.message_starts).max() <= most_messages
+    is_short = (
+        np.diff(known.leaf_starts).max() <= most_leaves
+        and np.diff(known.message_starts).max() <= most_messages
+    )
     # With few states, it is quicker to finish the tables once than to do so for each row.
     is_small = len(tile.tables) < shape[0] * len(regions.leaf_variables) // 4
     tables = tile.tables - over_runs(tile.totals, regions.runs[1]) if is_small else tile.tables

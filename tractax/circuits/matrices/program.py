@@ -47,13 +47,22 @@ def program_of(regions: Regions) -> Program:
     entries[~is_table] = regions.choices.entries[regions.leaf_starts[~is_table]]
     sizes = regions.domain.cardinalities[variables]
     rows = np.stack(
-        [np.where(is_table, variables, -1), regions.leaf_starts * is_table, entries, sizes, np.cumsum(is_table) - is_table], 1
+        [
+            np.where(is_table, variables, -1),
+            regions.leaf_starts * is_table,
+            entries,
+            sizes,
+            np.cumsum(is_table) - is_table,
+        ],
+        1,
     )
     listed = rows[[leaf for own in leaves for leaf in own]]
     return Program(
         np.concatenate([listed, np.zeros((_MOST_AT_ONCE, 5), int)]).astype(np.int32),
         starts_of(list(map(len, leaves))).astype(np.int32),
-        np.array([slots[region] for own in used for region in own] + [ONES] * _MOST_AT_ONCE, np.int32),
+        np.array(
+            [slots[region] for own in used for region in own] + [ONES] * _MOST_AT_ONCE, np.int32
+        ),
         starts_of(list(map(len, used))).astype(np.int32),
         np.array([slots[region] for region in regions.targets], np.int32),
         np.diff(regions.targets, prepend=-1) > 0,
@@ -65,7 +74,9 @@ def at_once(regions: Regions) -> tuple[int, int]:
     """How many leaves and messages a product takes in one pass. One with more takes a slower loop."""
     program = program_of(regions)
     counts = np.diff(program.leaf_starts), np.diff(program.message_starts)
-    leaves, messages = (int(min(np.quantile(x, 0.97, method="higher"), _MOST_AT_ONCE)) for x in counts)
+    leaves, messages = (
+        int(min(np.quantile(x, 0.97, method="higher"), _MOST_AT_ONCE)) for x in counts
+    )
     return max(1, leaves), messages
 
 

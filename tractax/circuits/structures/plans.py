@@ -53,7 +53,9 @@ def _of_wiring(wiring: Wiring, maximised: Scope) -> Plan:
 
     def made(left: list[int], right: Any, is_maximum: bool = True) -> int:
         levels.append(1 + max(map(levels.__getitem__, [0, *left, *right])))
-        counts.append(len(left)), lefts.extend(left), rights.extend(right)
+        counts.append(len(left))
+        lefts.extend(left)
+        rights.extend(right)
         maximises.append(is_maximum)
         return len(levels) - 1
 
@@ -125,7 +127,7 @@ def _of_regions(regions: Regions) -> Plan:
     matrix_count = len(regions.targets) * fan_in * width
     inputs, sizes, contractions = [Input("one", 0)], [1], []
 
-    def source(kind: Any, start: int, size: int) -> int:
+    def source(kind: Any, start: Any, size: Any) -> int:
         inputs.append(Input(kind, int(start)))
         sizes.append(int(size))
         return len(sizes) - 1
@@ -167,7 +169,7 @@ def _of_regions(regions: Regions) -> Plan:
             ones = Sparse(np.stack([units, 0 * units, 0 * units]))
             products.append(waiting[0] if waiting else layer(width, 0, 0, ones))
         if len(products) == 2:
-            outer = Sparse(np.stack([pairs, *divmod(pairs, np.int32(width))]))
+            outer = Sparse(np.stack([pairs, pairs // width, pairs % width]))
             products = [layer(fan_in, products[0], products[1], outer)]
         layers[region] = through(products[0], matrix, layers.get(region, 0))
     layer(1, layers[int(regions.targets[-1])], 0, Sparse(np.zeros((3, 1), np.int32)))

@@ -81,7 +81,7 @@ class Regions(Frozen):
 
     @cached_property
     def runs(self) -> tuple[Indices, Indices]:
-        """The rows of each region's matrices, and of each table: each column of a run adds to one."""
+        """The rows of each region's matrices, and of each table. A run's columns add to one."""
         states = self.domain.cardinalities[self.leaf_variables[self.is_table]]
         return np.bincount(self.targets) * self.fan_in, states
 

@@ -327,9 +327,8 @@ class _Wired:
             kinds = 2 * self.is_weight[right] + (self.wires.maximises[targets - first] & maximises)
             waves, terms = scheduler.waves, (targets, self.values[left], self.values[right])
             # A node has terms of one kind, and is at `ZERO` among the sums of the others.
-            scheduler.places[layer] = self.values[self._nodes(layer)] = sum(
-                self._summed(layer, terms, kinds)
-            )
+            places = np.sum(self._summed(layer, terms, kinds), axis=0, dtype=np.int32)
+            scheduler.places[layer] = self.values[self._nodes(layer)] = places
             np.maximum.at(visits, targets, visits[left] + visits[right] + scheduler.waves - waves)
         scheduler.visits = int(visits[-1])
 

@@ -151,7 +151,11 @@ _Box = tuple[range, range]
 
 
 def _cut(box: _Box, axis: int, at: int) -> list[_Box]:
-    return [(box[0], part) if axis else (part, box[1]) for part in (box[axis][:at], box[axis][at:]) if part]
+    return [
+        (box[0], part) if axis else (part, box[1])
+        for part in (box[axis][:at], box[axis][at:])
+        if part
+    ]
 
 
 def _halves(box: _Box, axis: int) -> list[_Box]:
@@ -160,11 +164,15 @@ def _halves(box: _Box, axis: int) -> list[_Box]:
 
 def _of_image(graph: "_Graph", shape: Sequence[int], step: int) -> "_Graph":
     if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(graph.table.domain):
-        raise ModelError(f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}")
+        raise ModelError(
+            f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}"
+        )
     pixels = np.arange(math.prod(shape)).reshape(*shape[:2], -1)
 
     def splits(box: _Box) -> list[list[_Box]]:
-        if on_grid := [_cut(box, axis, at) for axis in (0, 1) for at in range(step, len(box[axis]), step)]:
+        if on_grid := [
+            _cut(box, axis, at) for axis in (0, 1) for at in range(step, len(box[axis]), step)
+        ]:
             return on_grid
         if graph.is_tucker:
             return [_halves(box, int(len(box[1]) > len(box[0])))]

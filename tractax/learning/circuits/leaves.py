@@ -30,8 +30,9 @@ def statistics(family: Any, values: Float[Array, "*rows leaves"]) -> Statistics:
     values = supported(family, values)[1]
     if family._location is None:
         return family._statistics(values)
+    centre = family.loc
     source = family._backward(values) if isinstance(family, Image) else values
-    return source_of(family)._statistics(source - family.loc)
+    return source_of(family)._statistics(source - centre)
 
 
 def _about(family: Any, member: Any) -> Family:
@@ -68,7 +69,7 @@ def _if_valid(found: Family, otherwise: Family) -> Family:
 
 @compiled
 def of_columns(
-    family: Family, values: Float[Array, "rows columns"], weights: Array | None
+    family: Family, values: Float[Any, "rows columns"], weights: Array | None
 ) -> Family:
     """For each column, the most likely member; or the one given, if there is none."""
     return _if_valid(fitting._fit(family, values, weights, False, frozenset())[0].model, family)
@@ -109,7 +110,7 @@ def _require_supported(
 
 
 @compiled
-def _drawn_to(column: Any, anchors: Array) -> Family:
+def _drawn_to(column: Any, anchors: Float[Any, " leaves"]) -> Family:
     counts = 1.0 - jnp.isnan(anchors)
     sums = jax.tree.map(lambda x: (x.T * counts).T, statistics(column, anchors))
     return matched(column, sums, counts, (1.0, column))

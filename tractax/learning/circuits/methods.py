@@ -150,7 +150,10 @@ class FlowEM(CircuitMethod):
     def __init__(self, pseudocount: float = PSEUDOCOUNT) -> None:
         if is_known(pseudocount) and not 0 <= pseudocount < np.inf:
             raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
-        self.pseudocount, self.smooths = pseudocount * 1.0, is_known(pseudocount) and bool(pseudocount > 0)
+        self.pseudocount, self.smooths = (
+            pseudocount * 1.0,
+            is_known(pseudocount) and bool(pseudocount > 0),
+        )
 
     def _init(self, state: State, batch: Batch) -> State:
         circuit = state.model if state.model.model.normalised else normalise(state.model)

@@ -59,7 +59,7 @@ def prune(circuit: Circuit, data: Any, fraction: float = 0.5, *, weights: Any = 
 
 
 def grow(key: PRNGKeyArray, circuit: Circuit, noise: float = 0.3) -> Circuit:
-    """A circuit with two of each node, and four of each edge between sums, for `tx.fit` to tell apart.
+    """Two of each node, and four of each edge between sums, for `tx.fit` to tell apart.
 
     Args:
         noise: The standard deviation of what is added to each log weight. At zero the distribution

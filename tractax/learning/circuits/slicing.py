@@ -12,7 +12,7 @@ from scipy import sparse, special
 from tractax.circuits.algebra.operands import circuit_of
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures.assembly import Assembly, Node
-from tractax.core.arrays import Indices, run_of, starts_of
+from tractax.core.arrays import AnyArray, Indices, run_of, starts_of
 from tractax.core.errors import QueryError, require_count
 from tractax.core.evidence import is_observed
 from tractax.core.recursion import Recursion, memoised
@@ -149,7 +149,7 @@ def _fitted(
 
 @compiled
 def _matched(
-    family: Family, prior: Family, values: Array, owners: Array, pseudocount: float
+    family: Family, prior: Family, values: AnyArray, owners: AnyArray, pseudocount: float
 ) -> Family:
     def summed(x: Array) -> Array:
         return jax.ops.segment_sum(x, owners, family.batch_shape[0])

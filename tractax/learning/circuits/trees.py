@@ -151,7 +151,7 @@ def _fitted(nodes: _Growing, table: Table, pseudocount: float, weights: Any) -> 
 
 
 _Flows = dict[int, list[int]]
-"""For each sum, the rows that take each of its edges. A set of rows is a number, with a bit each."""
+"""For each sum, the rows that take each of its edges. A set of rows has a bit for each."""
 
 
 class _Rows:
@@ -204,7 +204,7 @@ def _split(nodes: _Growing, rows: _Rows, flows: _Flows, random: np.random.Genera
             continue
         numbers, variables = rows.numbers(flows[node][at]), list(variables_in(scope))
         numbers = random.permutation(numbers)[:_ROWS_FOR_A_SPLIT]
-        strengths = mutual_informations(rows.states[np.ix_(numbers, variables)])
+        strengths = mutual_informations(rows.states[numbers][:, variables])
         if (told := strengths.sum(axis=0) - strengths.diagonal()).max() > 1e-9:
             variable, own = variables[told.argmax()], nodes.children[node]
             states = sorted({s for v, s in nodes.leaves.values() if v == variable})

@@ -1,0 +1,208 @@
+"""Learned circuits against cirkit and published likelihoods, and logic circuits against KLay."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import tractax as tx
+from benchmarks import workloads
+from benchmarks.harness import Figures, agree, once, peak_megabytes, seconds, suite
+from tractax.learning import StochasticEM
+
+KEY = jax.random.key(0)
+DENSITIES = (
+    *("nltcs", "msnbc", "kdd", "plants", "baudio", "bnetflix", "accidents", "tretail"),
+    *("dna", "msweb", "book", "tmovie", "cr52", "c20ng", "bbc", "ad"),
+)
+MODELS = ("baudio-32", "baudio-128", "mnist-32", "mnist-128", "quad-32")
+
+
+def public(*cases: str) -> Callable[[], tuple[str, ...]]:
+    return lambda: cases if os.environ.get("TRACTAX_DATA") else ()
+
+
+def _splits(name: str) -> Any:
+    return np.load(workloads.data("density", f"{name}.npz"))
+
+
+def _on_torch(peer: str, arrays: dict[str, Any], *arguments: str) -> dict[str, Any]:
+    python, program = os.environ.get("TORCH_PYTHON", sys.executable), "benchmarks.torch_peers"
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "given.npz"), **arrays)
+        command = [python, "-m", program, peer, path, *arguments]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def layered_model(case: str) -> tuple[tx.Circuit, jax.Array]:
+    name, width = case.split("-")
+    train = _splits("mnist" if name == "quad" else name)["train"]
+    if name == "quad":
+        circuit = tx.learning.quad_tree(KEY, train[:4096], (28, 28), int(width))
+    else:
+        circuit = tx.learning.hidden_chow_liu(KEY, train[:16384], int(width))
+    return circuit, jnp.asarray(train[: 512 if name == "baudio" else 256], np.int32)
+
+
+def _peak() -> float:
+    """Operations a second in a large matrix product."""
+    square, product = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
+    product(square, square)
+    return 2 * 2048**3 / seconds(lambda: product(square, square), 0.5)
+
+
+def _cirkit(circuit: tx.Circuit, rows: jax.Array, way: str) -> dict[str, Any]:
+    regions, (matrices, tables) = circuit.structure, circuit.model.logits
+    arrays = {
+        "matrices": matrices.reshape(-1, regions.width, regions.width),
+        "tables": tables.reshape(len(regions.leaf_variables), -1, regions.width),
+        "variables": regions.leaf_variables,
+        "operands": regions.operands,
+        "arities": regions.arities,
+        "rows": rows,
+    }
+    return _on_torch("cirkit", arrays, way)
+
+
+def _layered(case: str, way: str | None) -> Figures:
+    circuit, rows = layered_model(case)
+    likelihood = jax.jit(tx.log_prob)
+    gradient = jax.jit(jax.value_and_grad(lambda own, rows: tx.log_prob(own, rows).sum()))
+    values, first = likelihood(circuit, rows), once(lambda: gradient(circuit, rows))[0]
+    ours = [seconds(lambda f=f: f(circuit, rows)) for f in (likelihood, gradient)]
+    theirs = [None, None]
+    if way:
+        found = _cirkit(circuit, rows, way)
+        exact = np.flatnonzero(np.asarray(values) > -80)  # cirkit clamps what is far below this
+        agree(values[exact], np.array(found["values"])[exact], rtol=1e-5)
+        theirs = [found["forward"], found["both"]]
+    share = 200 * len(rows) * circuit.model.logits[0].size / _peak()
+    return {
+        "likelihood, rows/s": len(rows) / ours[0],
+        "% of peak": share / ours[0],
+        "likelihood x": way and theirs[0] / ours[0],
+        "with gradient, rows/s": len(rows) / ours[1],
+        "% of peak, with gradient": 3 * share / ours[1],
+        "gradient x": way and theirs[1] / ours[1],
+        "first gradient, s": first,
+    }
+
+
+@suite(public(*MODELS))
+def layered(case: str, peers: bool) -> Figures:
+    """Layered circuits, and how many times as fast they are as in cirkit."""
+    return _layered(case, "eager" if peers else None)
+
+
+@suite(public(*MODELS))
+def layered_compiled(case: str, peers: bool) -> Figures:
+    """The same, against cirkit under `torch.compile`."""
+    return _layered(case, "compiled" if peers else None)
+
+
+@suite(public("baudio-32", "mnist-32", "kdd-16"))
+def circuit_interfaces(case: str, peers: bool) -> Figures:
+    """Microseconds for each row, of which a quarter is hidden."""
+    circuit, rows = layered_model(case)
+    rows = jnp.where(jax.random.bernoulli(KEY, 0.25, rows.shape), -1, rows)
+    tenfold, frame = jnp.tile(rows, (10, 1)), tx.to_frame(circuit, rows)
+    method = StochasticEM(rows=10**4)
+    first, (state, _) = once(lambda: method.step(method.init(KEY, circuit, rows), rows))
+    mapped, step = jax.jit(jax.vmap(tx.log_prob, (None, 0))), jax.jit(method.step)
+    calls = {
+        "plain": lambda: tx.log_prob(circuit, rows),
+        "vmap": lambda: mapped(circuit, rows),
+        "DataFrame": lambda: tx.log_prob(circuit, frame),
+        "10 times the rows": lambda: tx.log_prob(circuit, tenfold),
+        "EM step": lambda: step(state, rows),
+        "marginals": lambda: tx.marginals(circuit, rows),
+        "sample": lambda: tx.sample(KEY, circuit, rows),
+        "most_probable": lambda: tx.most_probable(circuit, rows),
+    }
+    figures = {}
+    for name, call in calls.items():
+        once(call)
+        figures[name] = 1e6 * seconds(call, 0.5) / len(tenfold if "10" in name else rows)
+    return {**figures, "first init and EM step, s": first}
+
+
+@suite(public(*DENSITIES))
+def densities(name: str, peers: bool) -> Figures:
+    """Mean test log likelihood of `tx.learn_circuit` with its defaults."""
+    splits = _splits(name)
+    published = pd.read_csv(workloads.data("density", "published.csv"), index_col="name").loc[name]
+    time, fit = once(
+        lambda: tx.learn_circuit(splits["train"], key=KEY, valid=splits["valid"], progress=False)
+    )
+    ours = np.mean(np.float64(tx.log_prob(fit.model, splits["test"])))
+    return {
+        "Tractax": f"{ours:.3f}",
+        "best published": f"{published.max():.2f} ({published.idxmax()})",
+        "gain, %": f"{100 * (1 - ours / published.max()):+.2f}",
+        "seconds": time,
+        "parameters": fit.model.parameter_count,
+        "MB": peak_megabytes(),
+    }
+
+
+def _klay(path: Path, weights: jax.Array, expected: jax.Array) -> list[float]:
+    """The best times of its two backends and its two semirings, where they are right."""
+    import klay
+
+    (circuit := klay.Circuit()).add_sdd_from_file(str(path))
+    times = []
+    for semiring, logarithm in (("log", np.asarray), ("real", np.log)):
+        given = jnp.log(weights) if semiring == "log" else weights
+        forward = jax.jit(jax.vmap(circuit.to_jax_function(semiring)))
+        both = jax.jit(jax.value_and_grad(lambda x, f=forward: f(x).sum()))
+        values, _ = forward(given).ravel(), once(lambda f=both, x=given: f(x))
+        own = [seconds(lambda f=f, x=given: f(x), 0.5) for f in (forward, both)]
+        with np.errstate(divide="ignore"):
+            if np.allclose(logarithm(values), expected, 1e-4, 1e-4):
+                found = _on_torch("klay", {"weights": weights}, str(path), semiring)
+                times += [own, [found["forward"], found["both"]]]
+    return np.min(times, axis=0).tolist()
+
+
+SDDS = ("sudoku_4", "4-grid", "alarm", "seq_fun")
+
+
+@suite(public(*(f"{name}/{rows}" for name in SDDS for rows in (128, 4096))))
+def model_counts(case: str, peers: bool) -> Figures:
+    """Microseconds for each row of weights of an SDD, and how many times as fast as KLay."""
+    name, rows = case.split("/")
+    circuit = tx.load(path := workloads.data("circuits", f"{name}.sdd"))
+    weights = jax.random.uniform(KEY, (int(rows), len(circuit.variables)), float, 0.05, 0.95)
+    forward = jax.jit(lambda x: tx.log_model_count(circuit, x))
+    both = jax.jit(jax.value_and_grad(lambda x: forward(x).sum()))
+    values, first = forward(weights), once(lambda: both(weights))[0]
+    ours = [seconds(lambda f=f: f(weights), 0.5) for f in (forward, both)]
+    theirs = _klay(path, weights, values) if peers else None
+    return {
+        "value": 1e6 * ours[0] / len(weights),
+        "value x": theirs and theirs[0] / ours[0],
+        "with gradient": 1e6 * ours[1] / len(weights),
+        "gradient x": theirs and theirs[1] / ours[1],
+        "first gradient, s": first,
+    }
+
+
+@suite(public("mnist"))
+def digits(name: str, peers: bool) -> Figures:
+    """Bits for each pixel of MNIST's test images, with 5,000 training images held out."""
+    train, test = (_splits(name)[split] for split in ("train", "test"))
+    time, fit = once(
+        lambda: tx.learn_circuit(train[:-5000], key=KEY, valid=train[-5000:], progress=False)
+    )
+    bits = -np.mean(np.float64(tx.log_prob(fit.model, test))) / (test.shape[1] * math.log(2))
+    return {"bits": f"{bits:.4f}", "seconds": time, "parameters": fit.model.parameter_count}
