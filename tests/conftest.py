@@ -11,6 +11,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+"""The tests compile thousands of small programs, which these options do in half the time."""
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+
 
 @pytest.fixture(scope="session")
 def data():
@@ -32,21 +37,31 @@ def _release_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture
-def unoptimised():
-    """For tests that compile hundreds of small programs, which this does in half the time."""
-    quick = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    if jax.__version_info__ < (0, 11):
-        quick["xla_cpu_use_fusion_emitters"] = False
-    usual = compiler.get_compile_options
+@pytest.fixture(autouse=True, scope="session")
+def _compiler_options():
+    """Options for every program that is compiled, which the next fixture sets."""
+    usual, chosen = compiler.get_compile_options, dict(QUICK)
 
     def options(*arguments, env_options_overrides=None, **keywords):
-        overrides = {**quick, **(env_options_overrides or {})}
+        overrides = {**chosen, **(env_options_overrides or {})}
         return usual(*arguments, env_options_overrides=overrides, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "get_compile_options", options)
-        yield
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def _optimised_if_marked(request, _compiler_options):
+    if request.node.get_closest_marker("optimised"):
+        _compiler_options.clear()
+    yield
+    _compiler_options.update(QUICK)
+
+
+@pytest.fixture
+def quick_subprocesses(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{k}={str(v).lower()}" for k, v in QUICK.items()))
 
 
 @pytest.fixture(params=["exponents", "plain floats"])

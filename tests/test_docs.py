@@ -17,7 +17,6 @@ PAGES = [
 ]
 
 
-@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,6 +33,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.optimised
 def test_the_demo_is_calibrated():
     demo = runpy.run_path(str(ROOT / "examples/demo.py"))
     flagged = demo["flagged"]
@@ -41,6 +41,6 @@ def test_the_demo_is_calibrated():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook(path, tmp_path):
+def test_a_notebook(path, tmp_path, quick_subprocesses):
     notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=str(tmp_path), timeout=300)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")

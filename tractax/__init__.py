@@ -39,6 +39,7 @@ from tractax.inference.verbs import (
 )
 from tractax.io.evidence import evidence, to_frame
 from tractax.io.load import load
+from tractax.learning.circuits.automatic import learn_circuit
 from tractax.learning.fit import fit
 
 __version__ = "0.1.0"
@@ -82,6 +83,7 @@ __all__ = [
     "inference",
     "joint",
     "kl",
+    "learn_circuit",
     "learning",
     "load",
     "log_model_count",

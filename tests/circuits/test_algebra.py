@@ -24,7 +24,6 @@ from tractax.circuits import (
     restrict,
 )
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 X = np.indices(SIZES)
 ROWS = oracle.random_rows(0, SIZES, 12, 0.2)
 ONES = [Is(f"v{i}", 1) for i in range(7)]

@@ -14,7 +14,6 @@ from tests.circuitry import SIZES, asked, table_of, whole
 from tractax.circuits import Indicator, Leaf, Product, Sum, build, normalise, smooth
 from tractax.expfam import Bernoulli, Categorical, Normal
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 A, NOT_A, B, NOT_B = (Indicator(name, state) for name in ("v0", "v1") for state in (1, 0))
 
 

@@ -12,7 +12,6 @@ from tests import circuitry
 from tests import enumeration as oracle
 from tests.circuitry import SIZES, asked, frame, layered
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 KEY = jax.random.key(0)
 PIXELS = [2] * 9
 STRUCTURES = {
@@ -57,10 +56,10 @@ def test_weights_hundreds_of_nats_apart():
 
 
 def test_a_log_likelihood_below_minus_five_thousand():
-    rows = np.random.default_rng(0).integers(0, 200, (4, 1000))
-    circuit = tx.learning.random_trees(KEY, rows, 4, repetitions=1, variables=[200] * 1000)
+    rows = np.random.default_rng(0).integers(0, 256, (4, 1000))
+    circuit = tx.learning.random_trees(KEY, 0 * rows, 4, repetitions=1, variables=[256] * 1000)
     regions, (matrices, tables) = circuit.structure, map(np.float64, circuit.model.logits)
-    tables = special.log_softmax(tables.reshape(1000, 200, 4), axis=1)
+    tables = special.log_softmax(tables.reshape(1000, 256, 4), axis=1)
     logs = {~n: tables[n, rows[:, v]] for n, v in enumerate(regions.leaf_variables)}
     for n, matrix in enumerate(special.softmax(matrices.reshape(-1, 4, 4), axis=1)):
         total = sum(logs[x] for x in regions.partitions[n][0])
@@ -91,8 +90,10 @@ def test_parameters_for_each_row():
 def test_soft_evidence_and_many_tiles():
     own = circuitry.tucker_trees(0)
     named, logs = oracle.random_soft(0, SIZES, 5)
-    found = tx.log_prob(own.circuit, tx.evidence(own.circuit, log_likelihood=named))
-    assert_allclose(found, oracle.log([own.weights(None, x).sum() for x in logs]), 1e-5, 1e-5)
+    found = tx.marginals(own.circuit, tx.evidence(own.circuit, log_likelihood=named))
+    tables = [own.weights(None, x) for x in logs]
+    assert_allclose(found.log_partition, oracle.log([x.sum() for x in tables]), 1e-5, 1e-5)
+    assert_allclose(found.probs, list(map(oracle.marginals, tables)), atol=1e-5)
     states = np.tile(circuitry.every_state(SIZES), (41, 1))
     assert_allclose(np.exp(tx.log_prob(own.circuit, states)), np.tile(own.table.ravel(), 41), 1e-5)
     assert_allclose(asked(own.circuit), own.table, rtol=1e-5)

@@ -11,7 +11,6 @@ import tractax as tx
 from tractax import expfam as ef
 from tractax.circuits import Indicator, Leaf, Product, Sum, build, product
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 SHARES, MEANS, SCALES, RATES = np.array([[0.3, 0.7], [-1.0, 2.0], [0.5, 1.5], [1.0, 6.0]])
 XS, NS = stats.norm(MEANS, SCALES), stats.poisson(RATES)
 

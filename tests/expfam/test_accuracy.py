@@ -187,6 +187,7 @@ def is_regular(family, x):
     return flags & (np.asarray(x) < 1) if isinstance(family, ef.Beta) else flags
 
 
+@pytest.mark.optimised
 @cases
 def test_densities_entropies_and_divergences(case):
     p, near = CASES[case](Draw()), CASES[case](Draw(near=True))

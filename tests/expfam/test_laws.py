@@ -13,7 +13,6 @@ from scipy import stats
 import tractax as tx
 from tractax import expfam as ef
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 KEY, DRAWS = jax.random.key(0), 40_000
 S = np.array([[[2.0, 0.6], [0.6, 1.0]], [[0.5, -0.2], [-0.2, 0.8]]])

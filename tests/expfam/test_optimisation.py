@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 import tractax as tx
 from tractax import expfam as ef
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 def trained(loss, params, optimiser, steps):

@@ -13,7 +13,6 @@ import tractax as tx
 from tractax import expfam as ef
 from tractax.blocks import Admixture, Global, Local, Model, Observed, simulate
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 GIBBS, CHAINS, STEPS = tx.inference.BlockGibbs(), 1500, 25
 
 

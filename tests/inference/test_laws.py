@@ -12,7 +12,6 @@ from tests import circuitry
 from tests import enumeration as oracle
 from tests.enumeration import assert_follows
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 ROWS = 40
 
 

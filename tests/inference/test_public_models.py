@@ -13,7 +13,13 @@ import tractax as tx
 from benchmarks import peers, workloads
 
 
-@pytest.mark.parametrize("name", workloads.NETWORKS)
+WIDE = ("barley", "munin1", "link", "alarm")  # the first three would run slowly unoptimised
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.optimised] * (n in WIDE)) for n in workloads.NETWORKS],
+)
 def test_marginals_in_both_precisions(data, name):
     with jax.enable_x64(True):
         net = workloads.network(name)

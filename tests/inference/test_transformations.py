@@ -59,7 +59,6 @@ def ours_and_reference(question):
 
 
 @pytest.mark.parametrize("question", ["log_partition", "log_prob", "marginal", "joint", "maximum"])
-@pytest.mark.usefixtures("unoptimised")
 def test_gradients(question, tier):
     ours, reference = (jax.jit(jax.grad(f))(GRAPH.parameters) for f in ours_and_reference(question))
     assert abs(reference).max() > 0.01
@@ -75,7 +74,6 @@ def test_gradients(question, tier):
         ("marginal", jax.jacfwd, jax.grad),
     ],
 )
-@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(question, outer, inner, tier):
     ours, reference = (
         jax.jit(outer(inner(f)))(GRAPH.parameters) for f in ours_and_reference(question)
@@ -248,7 +246,10 @@ def test_importing_starts_no_backend():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-@pytest.mark.parametrize("rows", [ROWS[0], ROWS])
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("rows", "tier"), [(ROWS[0], "plain floats"), (ROWS, "exponents")], indirect=["tier"]
+)
 def test_a_program_of_nothing_but_constants(rows, tier):
     def answers(graph):
         return tx.marginals(graph, rows).probs, tx.most_probable(graph, rows).log_weight

@@ -16,7 +16,6 @@ from tractax import expfam as ef
 from tractax.blocks import Global, Input, Local, Model, Nonconjugate, Observed, Term, constant
 from tractax.inference import SVI, CoordinateAscent, Memoised, elbo
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 KEY = jax.random.key(0)
 
 

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 import tractax as tx
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 VTREE = "c a comment\nvtree 5\nL 0 1\nL 2 2\nL 4 3\nI 3 2 4\nI 1 0 3\n"
 # Each is x1 ? x2 : true, over three variables.
 SDD = "sdd 5\nL 1 0 1\nL 2 0 -1\nL 3 2 2\nT 4\nD 0 1 2 1 3 2 4\n"

@@ -10,7 +10,6 @@ from tractax import expfam as ef
 from tractax.blocks import Global, Input, Model, Observed
 from tractax.inference import SVI, Memoised
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 rate = Global("rate", ef.Gamma(2, 1))
 MODEL = Model(rate, Observed("counts", ef.Poisson, rate))
 COUNTS = np.sort(np.random.default_rng(0).poisson(4, 103))

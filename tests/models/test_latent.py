@@ -11,7 +11,6 @@ import tractax as tx
 from tests.loops import assert_rises
 from tractax.models import HDP, LDA, MMSB, PPCA, FactorAnalysis
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 def corpus():

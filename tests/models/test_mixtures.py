@@ -10,7 +10,6 @@ from tests.loops import assert_rises
 from tractax import expfam as ef
 from tractax.models import DirichletProcess, GaussianMixture, Mixture
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 ROWS = 300
 
 

@@ -45,20 +45,25 @@ def of_runs(
     values: Shaped[Array, "n *rest"], runs: Indices, largest: bool = False
 ) -> Shaped[Array, "runs *rest"]:
     """The sum, or the largest, of each run of these lengths along the first axis."""
-    if (runs == runs[:1]).all():
-        equal = values.reshape(len(runs), int(runs[:1].sum()), *values.shape[1:])
-        return equal.max(axis=1, initial=-np.inf) if largest else equal.sum(axis=1)
-    reduce = jax.ops.segment_max if largest else jax.ops.segment_sum
-    return reduce(
-        values, run_of(runs), len(runs), indices_are_sorted=True, mode="promise_in_bounds"
-    )
+    common = common_length(runs)
+    blocks = values.reshape(len(values) // common, common, *values.shape[1:])
+    blocks = blocks.max(axis=1) if largest else blocks.sum(axis=1)
+    if (runs == common).all():
+        return blocks
+    reduce, owners = jax.ops.segment_max if largest else jax.ops.segment_sum, run_of(runs // common)
+    return reduce(blocks, owners, len(runs), indices_are_sorted=True, mode="promise_in_bounds")
+
+
+def common_length(runs: Indices) -> int:
+    """The longest block that every run is made of. Blocks need no scatter and no gather."""
+    return max(1, int(np.gcd.reduce(runs, initial=0)))
 
 
 def over_runs(values: Shaped[Array, "runs *rest"], runs: Indices) -> Shaped[Array, "n *rest"]:
     """Each value repeated for the length of its run."""
-    if (runs == runs[:1]).all():
-        return jnp.repeat(values, int(runs[:1].sum()), axis=0)
-    return take(values, run_of(runs))
+    common = common_length(runs)
+    blocks = values if (runs == common).all() else take(values, run_of(runs // common))
+    return jnp.repeat(blocks, common, axis=0)
 
 
 def drawn(

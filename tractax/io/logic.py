@@ -6,7 +6,7 @@ Variables are named by their numbers, from "1", and have the states "0" and "1".
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tractax.circuits.algebra.rewriting import smoothed
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures import properties
 from tractax.circuits.structures.assembly import Assembly, Derived, Node
-from tractax.circuits.structures.wiring import Scope
+from tractax.circuits.structures.wiring import MAX_EDGES, Scope
 from tractax.core.errors import FormatError, TooLarge
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.variables import Domain
@@ -60,14 +60,17 @@ def _lines(source: Source) -> list[_Line]:
 
 
 def _body(
-    source: Source, name: str, counts: int = 1, is_counted: bool = True
+    source: Source, name: str, counts: int = 1, spare: Container[int] = (0,)
 ) -> tuple[list[int], list[_Line]]:
-    """The numbers of the header, the first of which counts the nodes, and a line for each node."""
+    """The numbers of the header, the first of which counts the nodes, and a line for each node.
+
+    `spare` says by how many the lines may exceed that count.
+    """
     header, *lines = _lines(source)
     if header.kind != name.upper():
         raise header.error(f"the first line should start with {name!r}, not {header.words[0]!r}")
     numbers = header.integers(counts)
-    if not lines or (is_counted and numbers[0] != len(lines)):
+    if not lines or len(lines) - numbers[0] not in spare:
         raise header.error(f"the header counts {numbers[0]:,} nodes, but there are {len(lines):,}")
     return numbers, lines
 
@@ -212,7 +215,7 @@ def read_sdd(source: Source, vtree: Source | None) -> Circuit:
 
 def read_psdd(source: Source, vtree: Source | None) -> Circuit:
     # Some writers count nodes that they do not write.
-    tree, lines = vtree and _read_vtree(vtree), _body(source, "psdd", is_counted=False)[1]
+    tree, lines = vtree and _read_vtree(vtree), _body(source, "psdd", spare=range(-MAX_EDGES, MAX_EDGES))[1]
     named = [
         abs(x)
         for line in lines
@@ -273,7 +276,7 @@ def read_nnf(source: Source, variables: int | None) -> Circuit:
 
 
 def _read_c2d(source: Source, variables: int | None) -> tuple[_Reader, Node]:
-    (_, _, declared), lines = _body(source, "nnf", 3)
+    (_, _, declared), lines = _body(source, "nnf", 3, spare=(0, 1))  # some do not count the root
     reader, root = _Reader(lines[0], variables or declared), None
     for number, line in enumerate(lines):
         if line.kind == "L":

@@ -97,14 +97,11 @@ def _in_memory(
         count = min(rows.rows, method.batches or given or min(count_of(rows.rows, _BATCH_SIZE), 20))
         method, size = Memoised(count, sweeps=method.sweeps), count_of(rows.rows, count)
     else:
+        is_circuit = isinstance(method, CircuitMethod)
         usual = _DOCUMENTS if rows.counted else _BATCH_SIZE
+        usual = method._batch_size(subject.model) if is_circuit else usual
         count = count_of(rows.rows, usual if options.batch_size is None else options.batch_size)
-        method = method._told(rows.rows)
-        size = (
-            count_of(rows.rows, count)
-            if isinstance(method, CircuitMethod)
-            else min(rows.rows, _FIRST_ROWS)
-        )
+        method, size = method._told(rows.rows), min(rows.rows, _FIRST_ROWS)
     # Sparse rows are slow to gather and small to keep.
     kept = jax.device_put(list(rows.dealt(count))) if rows.counted else None
     return _Source(subject, method, rows.taken(0, size, size), lambda: kept or rows.dealt(count))

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from tractax import blocks
 from tractax.circuits.circuit import Circuit
+from tractax.circuits.structures.regions import Regions
 from tractax.core.errors import QueryError
 from tractax.core.evidence import is_known, is_observed
 from tractax.core.results import Fit
@@ -27,8 +28,8 @@ from tractax.learning.subjects import Circuits, evidence_of
 
 Model = TypeVar("Model", bound=Family | blocks.Model | Circuit)
 
-_FEW_ROWS = 2048
-"""Up to this many, a circuit's EM takes all the rows at each step by default."""
+_FEW_ROWS = 1024
+"""Up to this many, a layered circuit's EM takes all the rows at each step by default."""
 
 
 def fit(
@@ -62,8 +63,8 @@ def fit(
         key: For the start and the order of the rows. The default is `jax.random.key(0)`.
         method: By default `CoordinateAscent`, or `BirthMerge` for a process. A family takes none.
             A circuit takes `EM`, `StochasticEM` or an Optax optimiser. By default it has its closed
-            form if it is deterministic and the rows have no gaps; else `EM`, in batches past 2,048
-            rows.
+            form if it is deterministic and the rows have no gaps; else `StochasticEM` if it is layered
+            and has over 1,024 rows; else `EM`.
         valid: Held-out rows. The fit stops when they have got no likelier five times running, and
             returns the model under which they were likeliest. A family has no steps to stop.
         fixed: Names of global blocks, or of a family's parameters, that keep their values. A
@@ -131,5 +132,5 @@ def _fit_circuit(
             model, data, key, full, dataclasses.replace(options, passes=2, valid=None)
         )
         return Fit(found.model, found.history, jnp.array(True))
-    is_large = method is None and len(data) > _FEW_ROWS
+    is_large = method is None and len(data) > _FEW_ROWS and isinstance(model.structure, Regions)
     return driver.fit(model, data, key, StochasticEM() if is_large else full, options)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Int, Real
+from jaxtyping import Float, Int, Real
 
 from tractax.blocks.data import require_resolved
+from tractax.core.arrays import Indices
 from tractax.core.errors import EvidenceError, ModelError, QueryError, TooLarge, listing
 from tractax.core.evidence import UNOBSERVED, is_known, is_observed
 from tractax.core.frames import columns_of_frame, is_frame, is_series
@@ -20,6 +21,7 @@ from tractax.expfam import Bernoulli, Categorical, Family, Normal
 from tractax.learning.subjects import as_rows
 
 MAX_STATES = 4096
+_MOST_CELLS = 2**24
 _WHOLE_STATES = 256
 """Whole numbers that span more than this are measurements, and not labels."""
 
@@ -41,6 +43,20 @@ class Table(NamedTuple):
                 "declare their states in variables="
             )
 
+    def rows_of(self, other: Any) -> Real[np.ndarray, "rows V"]:
+        """The states of another table with these variables."""
+        return _states(self.domain, other)
+
+    def frequencies(self, variables: Indices) -> Float[np.ndarray, " states"]:
+        """Those of the states of each of these variables in turn. None is zero."""
+        domain, counts = self.domain, np.full(self.domain.state_count, 0.5)
+        sample = self.states[:: -(-self.states.size // _MOST_CELLS)]
+        seen = is_observed(domain, sample) & ~domain.numeric
+        entries = (domain.starts[:-1] + np.where(seen, sample, 0).astype(int))[seen]
+        counts += np.bincount(entries, minlength=len(counts))
+        shares = counts / np.bincount(domain.owners, counts)[domain.owners]
+        return shares[domain.entries(variables)]
+
     def codes(self, most: int) -> Int[np.ndarray, "rows V"]:
         """Each column in at most so many classes, with -1 for a gap.
 
@@ -60,18 +76,30 @@ class Table(NamedTuple):
                 )
                 codes[seen[:, v], v] = np.argsort(order).clip(max=most - 1)[values.astype(int)]
             else:
-                codes[seen[:, v], v] = np.searchsorted(_edges(values, most), values)
+                codes[seen[:, v], v] = np.searchsorted(edges_of(values, most), values)
         return codes
 
 
-def _edges(values: np.ndarray, classes: int) -> np.ndarray:
-    """The tops of all classes but the last. A common value does not use up several."""
-    rest, edges = np.sort(values, kind="stable"), []
-    for left in range(classes, 1, -1):
-        if len(rest):
-            edges.append(rest[(len(rest) - 1) // left])
-            rest = rest[np.searchsorted(rest, edges[-1], side="right") :]
+def edges_of(values: np.ndarray, classes: int) -> np.ndarray:
+    """The tops of all classes but the last, by quantile. A common value gets one of its own."""
+    (distinct, counts), edges, first = np.unique(values, return_counts=True), [], 0
+    ends = np.cumsum(counts)
+    while first < len(distinct) and len(edges) < classes - 1:
+        before = ends[first] - counts[first]
+        share = (ends[-1] - before) / (classes - len(edges))
+        last = min(int(np.searchsorted(ends, before + share)), len(distinct) - 1)
+        if len(common := np.flatnonzero(counts[first : last + 1] > share / 2)):
+            last = first + max(0, common[0] - 1)
+        edges.append(distinct[last])
+        first = last + 1
     return np.array(edges)
+
+
+def _states(domain: Domain, table: Any) -> Real[np.ndarray, "rows V"]:
+    states = np.asarray(observe(domain, as_rows(table)).states)
+    if states.ndim != 2 or not len(states):
+        raise EvidenceError("the table has no rows")
+    return states
 
 
 def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
@@ -120,9 +148,7 @@ def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
             f"column {domain.name(v)!r} has {domain.cardinalities[v]:,} distinct values, and the "
             f"limit is {MAX_STATES:,}; drop it if it is an identifier"
         )
-    states = np.asarray(observe(domain, as_rows(tables[0])).states)
-    if states.ndim != 2 or not len(states):
-        raise EvidenceError("the table has no rows")
+    states = _states(domain, tables[0])
     require_resolved({name: states[:, domain.index(name)] for name in families})
     return Table(domain, states, {domain.index(name): own for name, own in families.items()})
 

@@ -5,6 +5,7 @@ normal float, so outputs that are all far above that have every digit. Where the
 same steps run on logarithms, entry by entry.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from tractax.core.arrays import Indices, of_runs, over_runs, quotient
+from tractax.core.arrays import common_length, of_runs, over_runs, quotient, starts_of, take
 from tractax.expfam.numerics.basics import safe_log
 
 Vectors = Float[Array, "rows units"]
@@ -22,7 +23,9 @@ Matrix = Float[Array, "inputs outputs"]
 Scales = Float[Array, " rows"]
 Runs = tuple[int, ...]
 
-_CACHED = 2**20
+_CACHED = 2**19
+_matmul = partial(jnp.matmul, precision="highest")
+
 
 
 def shifted(logs: Vectors) -> tuple[Vectors, Scales]:
@@ -37,22 +40,30 @@ def _finite(logs: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def log_totals(logits: Float[Array, "n units"], runs: Runs) -> Float[Array, "runs units"]:
-    """The log of the sum of each run's exponentials, with no copy of large logits."""
+    """The log of the sum of each run's exponentials. Mostly that takes one pass, and no copy."""
+    lengths, info = np.array(runs, int), jnp.finfo(logits.dtype)
+    common = common_length(lengths)
+    blocks = logits.reshape(-1, common, logits.shape[1])
+    if logits.size <= 16 * _CACHED:
+        sums = jnp.exp(blocks).sum(axis=1)
+    else:  # XLA would store all the exponentials
+        count = max(n for n in range(1, 2 + _CACHED // blocks[0].size) if not len(blocks) % n)
+        groups = blocks.reshape(-1, count, *blocks.shape[1:])
+        sums = lax.map(lambda x: jnp.exp(x).sum(axis=1), groups).reshape(len(blocks), -1)
+    totals = of_runs(sums, lengths // common)
 
-    def of(logits: Array, lengths: Indices) -> Array:
+    def shifted_first() -> Array:
         top = of_runs(logits, lengths, largest=True)
-        return top + jnp.log(of_runs(jnp.exp(logits - over_runs(top, lengths)), lengths))
 
-    lengths = np.array(runs, int)
-    if logits.size <= _CACHED or len(set(runs)) > 1:
-        return of(logits, lengths)
-    count = max(
-        n
-        for n in range(1, len(runs) + 1)
-        if n == 1 or (not len(runs) % n and n * logits.size <= _CACHED * len(runs))
-    )
-    blocks = logits.reshape(-1, count * runs[0], logits.shape[1])
-    return lax.map(lambda block: of(block, lengths[:count]), blocks).reshape(len(runs), -1)
+        def with_row(row: Array, total: Array) -> Array:
+            rows = take(logits, starts + jnp.minimum(row, sizes - 1))
+            return total + jnp.where((row < sizes)[:, None], jnp.exp(rows - top), 0)
+
+        starts, sizes = starts_of(lengths)[:-1].astype(np.int32), lengths.astype(np.int32)
+        return top + jnp.log(lax.fori_loop(0, max(runs, default=0), with_row, jnp.zeros_like(top)))
+
+    is_in_range = ((totals > math.sqrt(info.tiny)) & (totals < math.sqrt(info.max))).all()
+    return lax.cond(is_in_range, lambda: jnp.log(totals), shifted_first) if runs else totals
 
 
 @log_totals.defjvp
@@ -68,7 +79,7 @@ class Plain:
 
     @staticmethod
     def through(inputs: Vectors, matrix: Matrix) -> Vectors:
-        return jnp.matmul(inputs, matrix, precision="highest")
+        return _matmul(inputs, matrix)
 
     @staticmethod
     def rescaled(values: Vectors) -> tuple[Vectors, Scales]:
@@ -87,8 +98,8 @@ class Plain:
         """The flows into the inputs, and through each weight, from those into the outputs."""
         slopes = quotient(flows, outputs)
         return (
-            inputs * jnp.matmul(slopes, matrix.T, precision="highest"),
-            matrix * jnp.matmul(inputs.T, slopes, precision="highest"),
+            inputs * _matmul(slopes, matrix.T),
+            matrix * _matmul(inputs.T, slopes)
         )
 
 

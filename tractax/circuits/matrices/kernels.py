@@ -27,11 +27,11 @@ from tractax.circuits.matrices.passes import (
 from tractax.circuits.matrices.program import program_of
 from tractax.circuits.model import SumProduct
 from tractax.circuits.structures.regions import Regions
-from tractax.core.arrays import drawn, entry, of_runs, over_runs, rounded, take
+from tractax.core.arrays import drawn, entry, of_runs, rounded, take
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.rowwise import Pooled
 
-MATRICES, TABLES, TOTALS, SOFT = range(SCALE + 1, SCALE + 5)
+MATRICES, TABLES, REGION_TOTALS, TOTALS, SOFT = range(SCALE + 1, SCALE + 6)
 """The other components of the point at which `Flows` is taken: see `weights_of`, and `Tile`."""
 
 _STEP_VALUES = 2**13
@@ -43,12 +43,10 @@ _FEW_STATES = 8
 
 
 def weights_of(model: SumProduct) -> list[Array]:
-    """The log matrices, and the tables with their totals, each as one row that all rows share."""
-    (matrices, tables), runs = model.checked_logits(), model.structure.runs
-    totals = [
-        log_totals(x, tuple(n.tolist())) for x, n in zip((matrices, tables), runs, strict=True)
-    ]
-    return [x[None] for x in (matrices - over_runs(totals[0], runs[0]), tables, totals[1])]
+    """The logits of the matrices and tables, and their totals, as rows that all rows share."""
+    logits, runs = model.checked_logits(), model.structure.runs
+    totals = [log_totals(x, tuple(n.tolist())) for x, n in zip(logits, runs, strict=True)]
+    return [x[None] for x in (*logits, *totals)]
 
 
 class _Given(NamedTuple):
@@ -56,17 +54,16 @@ class _Given(NamedTuple):
 
     states: Array
     valid: Array
-    matrices: Array
-    tables: Array
-    totals: Array
+    weights: Sequence[Array]
     soft: list[Array]
     more: tuple[Array, ...]
 
-    def tile(self, regions: Regions, arithmetic: Arithmetic, floats: Any) -> Tile:
-        matrices = arithmetic.of_logs(self.matrices.astype(floats))
+    def tile(self, regions: Regions, floats: Any) -> Tile:
+        """The totals set the type of all that follows."""
         soft = self.soft[0].astype(floats) if self.soft else None
+        matrices, tables, *totals = (x[0] for x in self.weights)
         matrices = matrices.reshape(-1, regions.fan_in, regions.width)
-        return Tile(self.states.T, matrices, self.tables[0], self.totals[0].astype(floats), soft)
+        return Tile(self.states.T, matrices, tables, *rounded(totals, floats), soft=soft)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +76,7 @@ class _Kernel:
         # A tile's flows are as large as the tables, and it takes so many rows to repay them.
         repaying = 4 * int(self.regions.runs[1].sum()) // (leaves + partitions) * (TABLES in wanted)
         on_cpu = max(_STEP_VALUES // width, 256, repaying)
-        recorded = width * (self.regions.arities.size + 3 * len(self.regions.targets))
+        recorded = width * (self.regions.arities.size + 2 * len(self.regions.targets))
         return max(32, min(on_cpu if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
 
     def _exactly(
@@ -94,31 +91,28 @@ class _Kernel:
 
         Rows run one by one if they have weights of their own, or must be kept `apart`.
         """
-        regions, (matrices, tables, totals, *soft) = self.regions, weights
+        regions, weights, soft, dtype = self.regions, weights[:4], weights[4:], weights[0].dtype
         columns, valid = states_of(regions.choices.domain, states)
         for logs in soft:
             valid &= (logs < jnp.inf).all(axis=1)
         soft = [jnp.where(valid[:, None], logs, 0) for logs in soft]
         states = jnp.where(valid[None], columns, UNOBSERVED).T
-        given = _Given(states, valid, matrices, tables, totals, soft, more)
-        apart = apart or any(len(x) > 1 for x in (matrices, tables, totals))
+        given = _Given(states, valid, weights, soft, more)
+        apart = apart or any(len(x) > 1 for x in weights)
         each = partial(_row_by_row, rows=len(states)) if apart else lambda function: function
 
         def attempt(arithmetic: Arithmetic, floats: Any) -> tuple[Upward, Callable]:
             def up(given: _Given) -> Upward:
-                return upward(regions, arithmetic, given.tile(regions, arithmetic, floats))
+                return upward(regions, arithmetic, given.tile(regions, floats))
 
             def down(given: _Given, up: Upward) -> Any:
-                tile, possible = (
-                    given.tile(regions, arithmetic, floats),
-                    given.valid & (up.log_z > -jnp.inf),
-                )
+                tile, possible = given.tile(regions, floats), given.valid & (up.log_z > -jnp.inf)
                 results = up.log_z, finish(arithmetic, tile, up.records, possible, *given.more)
-                return rounded(results, matrices.dtype)
+                return rounded(results, dtype)
 
             return (found := each(up)(given)), lambda: each(down)(given, found)
 
-        up, plain = attempt(Plain, matrices.dtype)
+        up, plain = attempt(Plain, dtype)
         is_exact = Plain.is_exact(up.least, regions.fan_in)
         results = lax.cond(is_exact, plain, lambda: attempt(Logarithms, float)[1]())
         log_z, results = jax.tree.map(lambda x: x[:, 0], results) if apart else results
@@ -140,14 +134,15 @@ class _Kernel:
             own, left = (
                 (flows, None) if record.shares is None else (flows * x for x in record.shares)
             )
-            inputs, matrix = inputs_of(arithmetic, record.products), entry(tile.matrices, number)
-            sent, through = arithmetic.back(own, inputs, matrix, record.outputs)
+            inputs = inputs_of(arithmetic, record.products)
+            matrix = tile.matrix(self.regions, arithmetic, number)
+            sent, through = arithmetic.back(own, inputs, matrix, arithmetic.through(inputs, matrix))
             if len(record.products) == 1:
                 return [sent], left, through
             pairs = sent.reshape(-1, width, width)
             return [pairs.sum(axis=2), pairs.sum(axis=1)], left, through
 
-        at_root = jnp.pad(at_root.astype(tile.matrices.dtype), ((0, 0), (0, width - 1)))
+        at_root = jnp.pad(at_root.astype(tile.totals.dtype), ((0, 0), (0, width - 1)))
         return downward(self.regions, records, Descent(0, jnp.add, split, absorb), at_root, total)
 
     @property
@@ -198,8 +193,10 @@ class Flows(_Kernel):
             at_root, absorb = jnp.where(possible[:, None], scale, 0), partial(self._absorb, tile)
             sums, through = self._flows(arithmetic, tile, records, at_root, absorb, sums)
             sums[MATRICES] = through.reshape(-1, self.regions.width)
-            if TOTALS in components:
-                sums[TOTALS] = -of_runs(sums[TABLES], self.regions.runs[1])
+            totals = (REGION_TOTALS, MATRICES), (TOTALS, TABLES)
+            for (total, part), runs in zip(totals, self.regions.runs, strict=True):
+                if total in components:
+                    sums[total] = -of_runs(sums[part], runs)
             return [sums[c] if c == SOFT else sums[c][None] for c in components]
 
         apart = {*components} - {SOFT} - (pooled.components if pooled else set())
@@ -246,7 +243,7 @@ class Marginals(_Kernel):
                 return probs
 
             rows = len(possible)
-            zeros = jnp.zeros((rows, domain.state_count + most), tile.matrices.dtype)
+            zeros = jnp.zeros((rows, domain.state_count + most), tile.totals.dtype)
             probs, _ = self._flows(arithmetic, tile, records, jnp.ones((rows, 1)), absorb, zeros)
             seen = take(tile.states, domain.owners).T
             own = np.arange(domain.state_count) - domain.starts[domain.owners]
@@ -299,12 +296,10 @@ class Draws(_Kernel):
             if record.shares is not None:
                 shares = jnp.stack([at_units(share) for share in record.shares], axis=-1)
                 taken &= drawn(shares, entry(uniforms, partitions + number)) == 0
-            columns = take(entry(tile.matrices, number).T, jnp.maximum(units, 0))
+            columns = take(tile.matrix(regions, arithmetic, number).T, jnp.maximum(units, 0))
             terms = arithmetic.multiply(inputs_of(arithmetic, record.products)[:, None], columns)
-            chosen = drawn(
-                arithmetic.ratio(terms, at_units(record.outputs)[..., None]),
-                entry(uniforms, number),
-            )
+            shares = arithmetic.ratio(terms, terms.max(axis=-1, keepdims=True))
+            chosen = drawn(shares, entry(uniforms, number))
             parts = [chosen] if len(record.products) == 1 else divmod(chosen, regions.width)
             left = None if record.shares is None else jnp.where(taken, UNOBSERVED, units)
             return [jnp.where(taken, part, UNOBSERVED) for part in parts], left, None

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from tractax.circuits.matrices.arithmetic import Arithmetic, Scales, Vectors, shifted
-from tractax.circuits.matrices.program import ONES, Program, at_once, program_of
+from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Matrix, Scales, Vectors, shifted
+from tractax.circuits.matrices.program import ONES, Program, Shape, program_of, shapes_of
 from tractax.circuits.structures.regions import Regions
 from tractax.core.arrays import entry, over_runs, take
 
@@ -19,16 +19,21 @@ _put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=F
 
 
 class Tile(NamedTuple):
-    """Rows of evidence and their weights: matrices in the arithmetic, and the rest as logarithms.
+    """Rows of evidence, and the logarithms of their weights. `soft` is only on numeric leaves.
 
-    A table is still to be divided by its `totals`. `soft` is only on numeric leaves.
+    Each region's matrices, and each table, are still to be divided by their totals.
     """
 
     states: Int[Array, "V rows"]
     matrices: Float[Array, "partitions fan_in units"]
     tables: Float[Array, "states units"]
+    region_totals: Float[Array, "regions units"]
     totals: Float[Array, "tables units"]
     soft: Float[Array, "rows entries"] | None
+
+    def matrix(self, regions: Regions, arithmetic: Arithmetic, number: Array) -> Matrix:
+        totals = entry(self.region_totals, entry(regions.targets.astype(np.int32), number))
+        return arithmetic.of_logs(entry(self.matrices, number) - totals[None])
 
 
 class Leaf(NamedTuple):
@@ -42,7 +47,7 @@ class Leaf(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What the way down needs of a partition.
+    """What the way down needs of a partition. Its outputs are quicker to redo than to keep.
 
     Attributes:
         shares: Where regions have several partitions: this one's part of the sum so far, and the
@@ -50,7 +55,6 @@ class Record(NamedTuple):
     """
 
     products: list[Vectors]
-    outputs: Vectors
     shares: tuple[Vectors, Vectors] | None
 
 
@@ -76,64 +80,49 @@ def _on_device(regions: Regions) -> Program:
     return jax.tree.map(jnp.asarray, program_of(regions))
 
 
-def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
-    program, arity = _on_device(regions), regions.arities.shape[1]
-    shape, dtype, wide = (
-        (tile.states.shape[1], regions.width),
-        tile.matrices.dtype,
-        jnp.result_type(float),
-    )
-
-    most_leaves, most_messages = at_once(regions)
-    known = program_of(regions)
-    is_short = (
-        np.diff(known.leaf_starts).max() <= most_leaves
-        and np.diff(known.message_starts).max() <= most_messages
-    )
+def _products(
+    regions: Regions, arithmetic: Arithmetic, tile: Tile
+) -> Callable[[Array, Array, Array], tuple[Vectors, Scales]]:
+    """The function from a product's number, the messages and their scales, to that product."""
+    program, (shapes, kinds) = _on_device(regions), shapes_of(regions)
+    size, dtype, wide = (tile.states.shape[1], regions.width), tile.totals.dtype, jnp.result_type(float)
     # With few states, it is quicker to finish the tables once than to do so for each row.
-    is_small = len(tile.tables) < shape[0] * len(regions.leaf_variables) // 4
-    tables = tile.tables - over_runs(tile.totals, regions.runs[1]) if is_small else tile.tables
-    factors = arithmetic.of_logs(tables.astype(dtype)) if is_small and tile.soft is None else None
+    factors = None
+    if tile.soft is None and len(tile.tables) < size[0] * len(regions.leaf_variables) // 4:
+        factors = arithmetic.of_logs(tile.tables - over_runs(tile.totals, regions.runs[1]))
 
-    def leaves(first: Array, end: Array, tables: Array, one: float) -> list[Vectors]:
-        """The values of a group of leaves from `first`; `one` for a gap, and from `end` on."""
-        found = []
-        for n in range(most_leaves):
-            leaf, own = Leaf(*entry(program.leaves, first + n)), jnp.zeros(shape, dtype)
-            if len(tables):
-                states = entry(tile.states, jnp.maximum(leaf.variable, 0))
-                counts = (states >= 0) & (leaf.size > 0) & (first + n < end)
-                own = take(tables, leaf.start + jnp.maximum(states, 0)).astype(dtype)
-                own = own if is_small else own - entry(tile.totals, leaf.table)[None]
-                own = jnp.where(counts[:, None], own, one)
-            if tile.soft is not None:
-                given = lax.dynamic_slice_in_dim(tile.soft, leaf.entry, regions.width, axis=1)
-                own = jnp.where((leaf.variable < 0) & (first + n < end), given, own)
-            found.append(own)
-        return found
-
-    def leaf_logs(first: Array, end: Array) -> Vectors:
-        return reduce(jnp.add, leaves(first, end, tables, 0))
+    def of_leaf(at: Array, end: Array, is_log: bool) -> Vectors:
+        """Its values; or those of a gap, from `end` on."""
+        leaf, own = Leaf(*entry(program.leaves, at)), jnp.zeros(size, dtype)
+        if len(tile.tables):
+            states = entry(tile.states, jnp.maximum(leaf.variable, 0))
+            counts = ((states >= 0) & (leaf.size > 0) & (at < end))[:, None]
+            rows = leaf.start + jnp.maximum(states, 0)
+            if factors is not None and not is_log:
+                return jnp.where(counts, take(factors, rows), arithmetic.one)
+            own = take(tile.tables, rows) - entry(tile.totals, leaf.table)[None]
+            own = jnp.where(counts, own, 0)
+        if tile.soft is None:
+            return own
+        given = lax.dynamic_slice_in_dim(tile.soft, leaf.entry, regions.width, axis=1)
+        return jnp.where((leaf.variable < 0) & (at < end), given, own)
 
     def product(number: Array, buffer: Array, scales: Array) -> tuple[Vectors, Scales]:
         first, end = (entry(program.leaf_starts, number + n) for n in (0, 1))
         since, until = (entry(program.message_starts, number + n) for n in (0, 1))
 
-        def short() -> tuple[Vectors, Scales]:
-            logs, top = leaf_logs(first, end), jnp.zeros(shape[0], wide)
-            if tile.soft is not None:  # densities may exceed one, or all be tiny
-                logs, top = shifted(logs)
-            own = (
-                [arithmetic.of_logs(logs)]
-                if factors is None
-                else leaves(first, end, factors, arithmetic.one)
-            )
-            slots = [
-                jnp.where(since + n < until, entry(program.messages, since + n), ONES)
-                for n in range(most_messages)
-            ]
-            own += [entry(buffer, slot) for slot in slots]
-            return reduce(arithmetic.multiply, own), sum((entry(scales, s) for s in slots), top)
+        def short(shape: Shape) -> tuple[Vectors, Scales]:
+            own = [of_leaf(first + n, end, factors is None) for n in range(shape.leaves)]
+            scale = jnp.zeros(size[0], wide)
+            if own and factors is None:
+                logs = reduce(jnp.add, own)
+                if tile.soft is not None:  # densities may exceed one, or all be tiny
+                    logs, scale = shifted(logs)
+                own = [arithmetic.of_logs(logs)]
+            for at in (since + n for n in range(shape.messages)):
+                slot = jnp.where(at < until, entry(program.messages, at), ONES)
+                own, scale = [*own, entry(buffer, slot)], scale + entry(scales, slot)
+            return reduce(arithmetic.multiply, own), scale.astype(wide)
 
         def long() -> tuple[Vectors, Scales]:
             """In logarithms, since an entry that falls far behind may yet win."""
@@ -143,18 +132,24 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
                 logs = arithmetic.to_logs(entry(buffer, slot))
                 return so_far[0] + logs, so_far[1] + entry(scales, slot)
 
-            def with_leaves(group: Array, logs: Array) -> Array:
-                return logs + leaf_logs(first + group * most_leaves, end)
-
-            zeros = jnp.zeros(shape, wide), jnp.zeros(shape[0], wide)
+            zeros = jnp.zeros(size, wide), jnp.zeros(size[0], wide)
             logs, scale = lax.fori_loop(since, until, with_message, zeros)
-            groups = (end - first + most_leaves - 1) // most_leaves
-            logs, top = shifted(lax.fori_loop(np.int32(0), groups, with_leaves, logs))
+            logs = lax.fori_loop(first, end, lambda at, x: x + of_leaf(at, end, True), logs)
+            logs, top = shifted(logs)
             return arithmetic.of_logs(logs.astype(dtype)), scale + top
 
-        if is_short:
-            return short()
-        return lax.cond((end - first > most_leaves) | (until - since > most_messages), long, short)
+        if arithmetic is Logarithms:  # it seldom runs, so it is kept quick to compile
+            return long()
+        ways = [*(partial(short, shape) for shape in shapes), long]
+        return lax.switch(entry(kinds, number), ways[: kinds.max() + 1])
+
+    return product
+
+
+def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
+    program, known, arity = _on_device(regions), program_of(regions), regions.arities.shape[1]
+    shape, dtype = (tile.states.shape[1], regions.width), tile.totals.dtype
+    product = _products(regions, arithmetic, tile)
 
     def joined(old: tuple[Vectors, Scales], new: tuple[Vectors, Scales]) -> tuple:
         """The sum of two partitions, its scale, and their shares of it."""
@@ -170,7 +165,8 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
         buffer, scales, least = carried
         found = [product(number * arity + n, buffer, scales) for n in range(arity)]
         products, scale = [values for values, _ in found], reduce(jnp.add, (x for _, x in found))
-        outputs = arithmetic.through(inputs_of(arithmetic, products), entry(tile.matrices, number))
+        matrix = tile.matrix(regions, arithmetic, number)
+        outputs = arithmetic.through(inputs_of(arithmetic, products), matrix)
         target, total, shares = entry(program.targets, number), outputs, None
         if not known.opens.all():
             total, scale, shares = lax.cond(
@@ -180,11 +176,11 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
             )
         message, top = arithmetic.rescaled(total)
         following = _put(buffer, message, target), _put(scales, scale + top, target)
-        return (*following, jnp.minimum(least, outputs)), Record(products, outputs, shares)
+        return (*following, jnp.minimum(least, outputs)), Record(products, shares)
 
     slots, root = known.targets.max() + 1, known.targets[-1]
     ones = jnp.full((slots, *shape), arithmetic.one, dtype)
-    start = ones, jnp.zeros((slots, shape[0]), wide), ones[0]
+    start = ones, jnp.zeros((slots, shape[0]), float), ones[0]
     numbers = jnp.arange(len(regions.targets), dtype=np.int32)
     (buffer, scales, least), records = lax.scan(step, start, numbers)
     return Upward(scales[root] + arithmetic.to_logs(buffer[root, :, 0]), records, least)

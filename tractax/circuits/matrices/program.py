@@ -15,13 +15,18 @@ ONES = 0
 """The slot that holds a message of ones, for padding."""
 
 
+class Shape(NamedTuple):
+    leaves: int
+    messages: int
+
+
 class Program(NamedTuple):
     """A region's values, its message, stay in a slot of a buffer until their last use.
 
     Attributes:
         leaves: The leaves of each product in turn, and then padding. A row has the variable whose
             state picks a row of the table, the table's first row, the leaf's first entry in the
-            domain, and its number of states, and the table's number. A numeric leaf has no table.
+            domain, its number of states, and the table's number. A numeric leaf has no table.
         messages: Likewise, the slots of the regions in each product.
         leaf_starts: Where each product starts in `leaves`.
         opens: Whether each partition is its region's first.
@@ -70,14 +75,20 @@ def program_of(regions: Regions) -> Program:
 
 
 @lru_cache(maxsize=32)
-def at_once(regions: Regions) -> tuple[int, int]:
-    """How many leaves and messages a product takes in one pass. One with more takes a slower loop."""
+def shapes_of(regions: Regions) -> tuple[list[Shape], Int[np.ndarray, " products"]]:
+    """A few shapes that most products are padded to, and the number of each product's.
+
+    A product that fits none has the next number, and takes a slower loop.
+    """
     program = program_of(regions)
-    counts = np.diff(program.leaf_starts), np.diff(program.message_starts)
-    leaves, messages = (
-        int(min(np.quantile(x, 0.97, method="higher"), _MOST_AT_ONCE)) for x in counts
-    )
-    return max(1, leaves), messages
+    counts = np.stack([np.diff(program.leaf_starts), np.diff(program.message_starts)], axis=1)
+    kinds, shapes = np.sign(counts) @ [2, 1], []
+    for own in (counts[kinds == kind] for kind in (1, 2, 3)):
+        if len(own) > len(counts) // 32:
+            usual = np.quantile(own, 0.95, axis=0, method="higher").clip(max=_MOST_AT_ONCE)
+            shapes.append(Shape(*usual.tolist()))
+    fits = [(counts <= shape).all(axis=1) for shape in shapes]
+    return shapes, np.argmax([*fits, np.ones(len(counts), bool)], axis=0).astype(np.int32)
 
 
 def _slots(regions: Regions) -> dict[int, int]:

@@ -4,7 +4,7 @@ import collections
 import heapq
 import itertools
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,7 @@ def _of_regions(regions: Regions) -> Plan:
     matrix_count = len(regions.targets) * fan_in * width
     inputs, sizes, contractions = [Input("one", 0)], [1], []
 
+    @cache  # the leaves of one variable must share a layer, which has their one derivative
     def source(kind: Any, start: Any, size: Any) -> int:
         inputs.append(Input(kind, int(start)))
         sizes.append(int(size))

@@ -18,7 +18,6 @@ from tractax.circuits.structures.choices import Choices
 from tractax.circuits.structures.regions import Partition, Regions
 from tractax.core.arrays import starts_of
 from tractax.core.errors import ModelError, TooLarge, require_count
-from tractax.core.evidence import is_observed
 from tractax.core.recursion import Recursion, memoised
 from tractax.learning.circuits import leaves
 from tractax.learning.dependence import heaviest_tree, mutual_informations
@@ -244,21 +243,14 @@ class _Graph:
             Choices(domain, owners[order]), width, variables, starts, self.partitions
         )
 
-        sample = states[:: -(-len(states) // _ROWS_FOR_A_TREE)]
-        seen = is_observed(domain, sample) & ~domain.numeric
-        entries = (domain.starts[:-1] + np.where(seen, sample, 0).astype(int))[seen]
-        frequencies = np.log(np.bincount(entries, minlength=domain.state_count) + 1.0)[
-            domain.entries(variables)
-        ]
-        tables = (
-            frequencies[:, None]
-            + random.standard_normal((len(frequencies), width), np.float32) * TN
-        )
-        matrices = (
-            random.standard_normal((len(self.partitions) * regions.fan_in, width), np.float32) * MN
-        )
-        matrices += DIAG * np.tile(np.eye(width), (len(matrices) // width, 1))
-        return Circuit(SumProduct.of(regions, (matrices, tables), families))
+        tables = np.log(self.table.frequencies(variables))[:, None]
+        tables = tables + TN * random.standard_normal((len(tables), width), np.float32)
+        shape = len(self.partitions), regions.fan_in, width
+        matrices = 0.5 * random.standard_normal(shape, np.float32)
+        # Near the identity the circuit is a mixture of clusters, which EM tells apart quickly.
+        matrices[:, np.arange(width) * (width + 1 if self.is_tucker else 1), np.arange(width)] += DIAG
+        matrices[np.array(regions.targets) == regions.targets[-1]] = 0
+        return Circuit(SumProduct.of(regions, (matrices.reshape(-1, width), tables), families))
 
 
-TN, MN, DIAG = 1.0, 1.0, 0.0
+TN, DIAG = 0.3, 7.0

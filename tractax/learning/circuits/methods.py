@@ -5,7 +5,8 @@ sum in proportion to their flows, and each numeric leaf to the values that flow 
 """
 
 import abc
-import dataclasses
+import math
+from functools import partial
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,7 +22,8 @@ from tractax.circuits import numeric, queries
 from tractax.circuits.algebra.rewriting import normalise
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.model import SumProduct
-from tractax.core.arrays import of_runs, over_runs
+from tractax.circuits.structures.regions import Regions
+from tractax.core.arrays import Indices, of_runs, over_runs
 from tractax.core.errors import QueryError, listing
 from tractax.core.evidence import is_known
 from tractax.core.tiling import map_tiles
@@ -79,6 +81,9 @@ class CircuitMethod(eqx.Module):
     def _told(self, rows: int) -> Any:
         return self
 
+    def _batch_size(self, model: Circuit) -> int:
+        return 512
+
     @abc.abstractmethod
     def _init(self, state: State, batch: Batch) -> State: ...
 
@@ -90,11 +95,14 @@ class CircuitMethod(eqx.Module):
 @compiled
 def _advance(method: CircuitMethod, state: State, batch: Batch) -> tuple[State, Info]:
     model, memory, objective = method._step(state, batch)
-    if "weights" not in state.free:
-        model = model.with_logits(state.model.model.logits)
-    if "densities" not in state.free:
-        model = dataclasses.replace(model, banks=state.model.model.banks)
-    return state.following(Circuit(model), memory), Info(objective, jnp.array(False))  # pyright: ignore
+    following = state.following(Circuit(_holding_fixed(state, model)), memory)
+    return following, Info(objective, jnp.array(False))
+
+
+def _holding_fixed(state: State, model: SumProduct) -> SumProduct:
+    old = state.model.model
+    logits = model.logits if "weights" in state.free else old.logits
+    return SumProduct(old.structure, logits, model.banks if "densities" in state.free else old.banks)
 
 
 class Expected(NamedTuple):
@@ -132,28 +140,40 @@ def expected(circuit: Circuit, batch: Batch) -> Expected:
     return answer.unflatten([x[0] for x in totals])
 
 
-class _Leaves(NamedTuple):
-    """For each bank: each leaf's prior, and how many rows its present parameters stand for."""
+class _Average(NamedTuple):
+    """A running average of flows. Its logarithms are the model's logits, and need no other memory.
 
-    priors: list[Family]
+    Attributes:
+        counts: For each bank, how many rows each leaf's parameters stand for.
+    """
+
+    model: SumProduct
     counts: list[Array]
 
 
 class FlowEM(CircuitMethod):
-    """What `EM` is for a circuit."""
+    """What `EM` is for a circuit. Its memory is the priors of the numeric leaves."""
 
     pseudocount: Any
     smooths: bool = eqx.field(static=True)
     _batched: ClassVar[bool] = False
     _stochastic: ClassVar[bool] = False
 
-    def __init__(self, pseudocount: float = PSEUDOCOUNT) -> None:
-        if is_known(pseudocount) and not 0 <= pseudocount < np.inf:
+    def __init__(self, pseudocount: Any = PSEUDOCOUNT) -> None:
+        """A tuple has an array for each of the model's logits."""
+        least = min(map(np.min, jax.tree.leaves(pseudocount))) if is_known(pseudocount) else 0
+        if not 0 <= least < np.inf:
             raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
-        self.pseudocount, self.smooths = (
-            pseudocount * 1.0,
-            is_known(pseudocount) and bool(pseudocount > 0),
-        )
+        self.pseudocount, self.smooths = jax.tree.map(lambda x: x * 1.0, pseudocount), bool(least)
+
+    @property
+    def _leaf_prior(self) -> Any:
+        is_shaped = isinstance(self.pseudocount, tuple)
+        return leaves.PRIOR_SHARE * (PSEUDOCOUNT if is_shaped else self.pseudocount)
+
+    def _pseudocounts(self, model: SumProduct) -> tuple:
+        own = self.pseudocount
+        return own if isinstance(own, tuple) else (own,) * len(model.logits)
 
     def _init(self, state: State, batch: Batch) -> State:
         circuit = state.model if state.model.model.normalised else normalise(state.model)
@@ -164,58 +184,67 @@ class FlowEM(CircuitMethod):
             )
             values = jnp.asarray(batch.columns["states"][:, variables], bank.values.dtype)
             priors.append(leaves.of_columns(bank.family[firsts], values, batch.weights)[places])
-        memory = _Leaves(priors, [jnp.zeros(prior.batch_shape) for prior in priors])
-        return State(circuit, state.step, state.key, memory, state.free)
+        return State(circuit, state.step, state.key, priors, state.free)
 
-    def _step(self, state: State, batch: Batch) -> tuple[SumProduct, _Leaves, Array]:
+    def _step(self, state: State, batch: Batch) -> tuple[SumProduct, Any, Array]:
         model, found = state.model.model, expected(state.model, batch)
-        priors = sum(numeric.weighted(self.pseudocount, logs).sum() for logs in model.log_arrays())
-        for prior, family in zip(state.memory.priors, model.families, strict=True):
-            priors -= (
-                leaves.PRIOR_SHARE
-                * numeric.weighted(self.pseudocount, families.kl(prior, family)).sum()
-            )
-        return *self._moved(model, state.memory, found, 1.0, None), found.log_likelihood + priors
+        pairs = zip(self._pseudocounts(model), model.log_arrays(), strict=True)
+        log_prior = sum(numeric.weighted(*pair).sum() for pair in pairs)
+        for prior, family in zip(state.memory, model.families, strict=True):
+            log_prior -= numeric.weighted(self._leaf_prior, families.kl(prior, family)).sum()
+        moved = self._moved(_Average(model, found.counts), state.memory, found, None)
+        return moved.model, state.memory, found.log_likelihood + log_prior
 
     def _moved(
-        self, model: SumProduct, memory: _Leaves, found: Expected, scale: Any, rate: Array | None
-    ) -> tuple[SumProduct, _Leaves]:
-        """The logits are the logs of a running average of the flows, so they are its memory."""
-        new, logits, banks, counts = 1.0 if rate is None else rate, [], [], []
-        for old, flows, runs in zip(model.logits, found.flows, model.structure.runs, strict=True):
-            total = new * (scale * flows + self.pseudocount)
-            total += 0 if rate is None else (1 - rate) * jnp.exp(old)
+        self, old: _Average, priors: list[Family], found: Expected, rate: Array | None
+    ) -> _Average:
+        """So far towards what was found; without a rate, all the way."""
+        model, new, logits, banks, counts = old.model, 1.0 if rate is None else rate, [], [], []
+        for n, (own, runs) in enumerate(zip(model.logits, model.structure.runs, strict=True)):
+            total = new * (found.flows[n] + self._pseudocounts(model)[n])
+            total += 0 if rate is None else (1 - rate) * jnp.exp(own)
             # Without a pseudocount, a sum that no row reaches keeps its weights.
             is_reached = self.smooths or over_runs(of_runs(total, runs), runs) > 0
-            logits.append(jnp.where(is_reached, jnp.log(total), old))
+            logits.append(jnp.where(is_reached, jnp.log(total), own).astype(own.dtype))
         for n, (bank, family) in enumerate(zip(model.banks, model.families, strict=True)):
-            kept, prior = (1 - new) * memory.counts[n], new * leaves.PRIOR_SHARE * self.pseudocount
-            sums, count = jax.tree.map(lambda x: new * scale * x, (found.sums[n], found.counts[n]))
-            banks.append(
-                following(
-                    bank,
-                    leaves.matched(family, sums, count, (kept, family), (prior, memory.priors[n])),
-                )
-            )
+            kept, prior = (1 - new) * old.counts[n], new * self._leaf_prior
+            sums, count = jax.tree.map(lambda x: new * x, (found.sums[n], found.counts[n]))
+            best = leaves.matched(family, sums, count, (kept, family), (prior, priors[n]))
+            banks.append(following(bank, best))
             counts.append(kept + prior + count)
-        return SumProduct(model.structure, tuple(logits), tuple(banks)), _Leaves(
-            memory.priors, counts
-        )
+        return _Average(SumProduct(model.structure, tuple(logits), tuple(banks)), counts)
 
 
-def _decay(step: Array) -> Array:
-    return 0.5 / jnp.sqrt(1 + step / 100)
+class _Memory(NamedTuple):
+    """Attributes:
+    recent: The model whose flows are taken.
+    counts: Those of the state's own model.
+    """
+
+    priors: list[Family]
+    recent: _Average
+    counts: list[Array]
+
+
+def _first_window(model: SumProduct) -> float:
+    """The rows that the first steps remember. Rows spread over all the units of a layered circuit,
+    but may each take a single path through another.
+    """
+    weights = sum(x.size for x in model.logits) / len(model.domain)
+    return max(128, weights / 5 if isinstance(model.structure, Regions) else 20 * weights)
 
 
 class StochasticEM(FlowEM):
     """EM for a circuit, from a running average of the flows of batches (Cappé and Moulines 2009).
 
-    `info.objective` is an unbiased estimate of the log likelihood of all the rows.
+    The noise of long steps finds better optima, and a longer average then takes it out. So the
+    flows come from one model, and `state.model` is another, of about the last sixth of all the
+    flows. `info.objective` estimates the former's log likelihood of all the rows, without bias.
 
     Args:
         rows: How many there are in all. `tx.fit` finds this itself, unless the data is a stream.
-        step_size: Between 0 and 1: a number, or an Optax schedule. The default falls from 0.5 as
-            the inverse root of the step.
+        step_size: Between 0 and 1: a number, or an Optax schedule. By default it suits the sizes of
+            the circuit and of the batch, and falls slowly.
         pseudocount: As for `EM`.
     """
 
@@ -227,54 +256,70 @@ class StochasticEM(FlowEM):
     def __init__(
         self,
         rows: int | None = None,
-        step_size: float | Callable[[Any], Any] = _decay,
+        step_size: float | Callable[[Any], Any] | None = None,
         *,
-        pseudocount: float = PSEUDOCOUNT,
+        pseudocount: Any = PSEUDOCOUNT,
     ) -> None:
-        self.rows, self.step_size = read_rows(rows), read_step_size(step_size)
+        self.rows = read_rows(rows)
+        self.step_size = None if step_size is None else read_step_size(step_size)
         super().__init__(pseudocount)
 
     def _told(self, rows: int) -> Any:
-        return (
-            self
-            if self.rows is not None
-            else StochasticEM(rows, self.step_size, pseudocount=self.pseudocount)
-        )
+        own = rows if self.rows is None else int(self.rows)
+        return StochasticEM(own, self.step_size, pseudocount=self.pseudocount)
+
+    def _batch_size(self, model: Circuit) -> int:
+        return min(1024, 2 ** int(math.log2(_first_window(model.model))))  # pyright: ignore
 
     def _init(self, state: State, batch: Batch) -> State:
         if self.rows is None:
             raise QueryError("StochasticEM needs rows=, the number of rows in all the data")
         state = super()._init(state, batch)
-        return (
-            state
-            if "weights" not in state.free and not state.memory.priors
-            else _counted(self, state, batch)
+        counts = [jnp.zeros(prior.batch_shape) for prior in state.memory]
+        memory = _Memory(state.memory, _Average(state.model.model, counts), counts)
+        return State(state.model, state.step, state.key, memory, state.free)
+
+    def _rate(self, state: State, rows: int) -> Any:
+        if self.step_size is not None:
+            return self.step_size(state.step) if callable(self.step_size) else self.step_size
+        share = rows / _first_window(state.model.model)
+        return R0 * min(share, 1) / (1 + state.step * min(share, 1) / TAU) ** POWER
+
+    def _step(self, state: State, batch: Batch) -> tuple[SumProduct, _Memory, Array]:
+        priors, recent, counts = state.memory
+        found = expected(Circuit(recent.model), batch)
+        found = jax.tree.map(lambda x: x * (self.rows / batch.size), found)
+        counted = self._counting(recent.model, found, state.step == 0)
+        rate = self._rate(state, batch.rows) * batch.size / batch.rows
+        recent = self._moved(counted(recent), priors, found, rate)
+        recent = recent._replace(model=_holding_fixed(state, recent.model))
+        slower = jnp.minimum(rate, 6 / (6 + state.step))
+        whole = self._moved(counted(_Average(state.model.model, counts)), priors, found, slower)
+        return whole.model, _Memory(priors, recent, whole.counts), found.log_likelihood
+
+    def _counting(
+        self, model: SumProduct, found: Expected, is_first: Array
+    ) -> Callable[[_Average], _Average]:
+        """At the first step, each sum and leaf comes to stand for the rows that flow through it."""
+
+        def shift(logits: Array, flows: Array, prior: Any, runs: Indices) -> Array:
+            def first() -> Array:
+                rows, top = of_runs(flows + prior, runs), of_runs(logits, runs, largest=True)
+                totals = of_runs(jnp.exp(logits - over_runs(top, runs)), runs)
+                return (jnp.log(jnp.where(rows > 0, rows, 1) / totals) - top).astype(logits.dtype)
+
+            nothing = jnp.zeros((len(runs), *logits.shape[1:]), logits.dtype)
+            return over_runs(jax.lax.cond(is_first, first, lambda: nothing), runs)
+
+        priors, runs = self._pseudocounts(model), model.structure.runs
+        shifts = list(map(shift, model.logits, found.flows, priors, runs))
+        return lambda old: _Average(
+            old.model.with_logits(list(map(jnp.add, old.model.logits, shifts))),
+            list(map(partial(jnp.where, is_first), found.counts, old.counts)),
         )
 
-    def _step(self, state: State, batch: Batch) -> tuple[SumProduct, _Leaves, Array]:
-        found, scale = expected(state.model, batch), self.rows / batch.size
-        size: Any = self.step_size(state.step) if callable(self.step_size) else self.step_size
-        moved = self._moved(
-            state.model.model, state.memory, found, scale, size * batch.size / batch.rows
-        )
-        return *moved, scale * found.log_likelihood
 
-
-@compiled
-def _counted(method: StochasticEM, state: State, batch: Batch) -> State:
-    """The same circuit, standing for as many rows as flow through each of its sums and leaves."""
-    model, found, scale = state.model.model, expected(state.model, batch), method.rows / batch.size
-    totals = [
-        over_runs(of_runs(scale * x + method.pseudocount, runs), runs)
-        for x, runs in zip(found.flows, model.structure.runs, strict=True)
-    ]
-    logits = [
-        own + jnp.log(jnp.where(x > 0, x, 1))
-        for own, x in zip(model.log_arrays(), totals, strict=True)
-    ]
-    memory = _Leaves(state.memory.priors, [scale * counts for counts in found.counts])
-    circuit = Circuit(model.with_logits(logits)) if "weights" in state.free else state.model
-    return State(circuit, state.step, state.key, memory, state.free)
+R0, TAU, POWER = 0.8, 500, 0.6
 
 
 class Descent(CircuitMethod):

@@ -18,7 +18,6 @@ from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures.assembly import Assembly, Node, require_room
 from tractax.circuits.structures.wiring import LEAF, PRODUCT, SUM, Nodes, variables_in
 from tractax.core.errors import require_count
-from tractax.core.observe import observe
 from tractax.core.recursion import Recursion, memoised
 from tractax.inference.verbs import sample
 from tractax.learning.circuits.layered import generator_of
@@ -26,7 +25,6 @@ from tractax.learning.circuits.methods import PSEUDOCOUNT
 from tractax.learning.dependence import heaviest_tree, mutual_informations
 from tractax.learning.em import EM
 from tractax.learning.fit import fit
-from tractax.learning.subjects import as_rows
 from tractax.learning.tables import MAX_STATES, Table, read_table
 
 _COPIED = 2
@@ -71,7 +69,7 @@ def strudel(
     table, random = read_table(table, variables, valid), generator_of(key)
     nodes, parts = _tree(table, None), [table.states]
     if valid is not None:
-        parts.append(np.asarray(observe(table.domain, as_rows(valid)).states))
+        parts.append(table.rows_of(valid))
     if not all((part >= 0).all() for part in parts):
         tree = _fitted(nodes, table, pseudocount, None)
         parts = [
