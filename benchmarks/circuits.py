@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -164,13 +165,15 @@ def _klay(path: Path, weights: jax.Array, expected: jax.Array) -> list[float]:
     for semiring, logarithm in (("log", np.asarray), ("real", np.log)):
         given = jnp.log(weights) if semiring == "log" else weights
         forward = jax.jit(jax.vmap(circuit.to_jax_function(semiring)))
-        both = jax.jit(jax.value_and_grad(lambda x, f=forward: f(x).sum()))
-        values, _ = forward(given).ravel(), once(lambda f=both, x=given: f(x))
-        own = [seconds(lambda f=f, x=given: f(x), 0.5) for f in (forward, both)]
         with np.errstate(divide="ignore"):
-            if np.allclose(logarithm(values), expected, 1e-4, 1e-4):
-                found = _on_torch("klay", {"weights": weights}, str(path), semiring)
-                times += [own, [found["forward"], found["both"]]]
+            if not np.allclose(logarithm(forward(given).ravel()), expected, 1e-4, 1e-4):
+                continue
+        found = _on_torch("klay", {"weights": weights}, str(path), semiring)
+        times += [[found["forward"], found["both"]], [seconds(partial(forward, given)), math.inf]]
+        if semiring == "log":  # on JAX, the other has no gradient
+            both = jax.jit(jax.value_and_grad(lambda x, f=forward: f(x).sum()))
+            once(partial(both, given))
+            times[-1][1] = seconds(partial(both, given))
     return np.min(times, axis=0).tolist()
 
 

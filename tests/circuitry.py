@@ -116,14 +116,18 @@ def layered(circuit):
     regions, (matrices, tables) = circuit.structure, map(np.float64, circuit.model.logits)
     sizes = [len(variable.states) for variable in circuit.variables]
     states, values = every_state(sizes), {}
-    for leaf, (v, start) in enumerate(zip(regions.leaf_variables, regions.leaf_starts, strict=True)):
+    for leaf, (v, start) in enumerate(
+        zip(regions.leaf_variables, regions.leaf_starts, strict=True)
+    ):
         values[~leaf] = special.softmax(tables[start : start + sizes[v]], axis=0)[states[:, v]]
     matrices = matrices.reshape(len(regions.targets), -1, regions.width)
     for region in np.unique(regions.targets):
         inputs, own = [], np.flatnonzero(regions.targets == region)
         for n in own:
             ones = np.ones((len(states), regions.width))
-            first, *rest = (math.prod(map(values.get, x), start=ones) for x in regions.partitions[n])
+            first, *rest = (
+                math.prod(map(values.get, x), start=ones) for x in regions.partitions[n]
+            )
             pairs = first[:, :, None] * rest[0][:, None] if rest else first
             inputs.append(pairs.reshape(len(states), -1))
         values[region] = np.hstack(inputs) @ special.softmax(np.vstack(matrices[own]), axis=0)

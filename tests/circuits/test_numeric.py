@@ -85,7 +85,9 @@ def test_entropy_kl_and_product():
     entropy = stats.entropy(SHARES) + SHARES @ (XS.entropy() + NS.entropy())
     assert_allclose(tx.entropy(mixed()), entropy, rtol=1e-5)
     assert_allclose(tx.kl(mixed(), mixed(1.0)), SHARES @ (0.5 / SCALES**2), rtol=1e-5)
-    normals = build(Sum([Leaf("x", ef.Normal(*x)) for x in zip(MEANS, SCALES, strict=True)], SHARES))
+    normals = build(
+        Sum([Leaf("x", ef.Normal(*x)) for x in zip(MEANS, SCALES, strict=True)], SHARES)
+    )
     squared = integrate.quad(lambda x: (XS.pdf(x) @ SHARES) ** 2, -20, 20)[0]
     assert_allclose(tx.log_partition(product(normals, normals)), np.log(squared), rtol=1e-5)
 

@@ -10,7 +10,6 @@ import tractax as tx
 from tractax import expfam as ef
 from tractax.expfam.conjugate.pairs import PAIRS
 
-
 KEY = jax.random.key(0)
 S, LOC, AXIS = np.array([[2.0, 0.6], [0.6, 1.0]]), np.array([0.5, -1.0]), np.array([0.6, 0.0, 0.8])
 BETA, GAMMA, DIRICHLET = ef.Beta(12, 7), ef.Gamma(12, 7), ef.Dirichlet([3, 5, 4])

@@ -13,7 +13,6 @@ from scipy import stats
 import tractax as tx
 from tractax import expfam as ef
 
-
 KEY, DRAWS = jax.random.key(0), 40_000
 S = np.array([[[2.0, 0.6], [0.6, 1.0]], [[0.5, -0.2], [-0.2, 0.8]]])
 LOC, PROBS = np.array([[0.5, -1.0], [2.0, 0.3]]), np.array([[0.2, 0.5, 0.3], [0.7, 0.1, 0.2]])

@@ -9,7 +9,6 @@ import tractax as tx
 from tractax import expfam as ef
 
 
-
 def trained(loss, params, optimiser, steps):
     def step(carry, _):
         params, state = carry

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 import tractax as tx
 from benchmarks import peers, workloads
 
-
 WIDE = ("barley", "munin1", "link", "alarm")  # the first three would run slowly unoptimised
 
 

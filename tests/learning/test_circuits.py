@@ -78,7 +78,9 @@ def test_a_step_of_em_with_gaps_and_weights_is_the_textbook_one():
 
     parts = zip(means, chances, strict=True)
     kinds = [Product([Leaf("x", Normal(m, 1.0)), Leaf("y", Bernoulli(p))]) for m, p in parts]
-    fit = tx.fit(build(Sum(kinds, shares)), rows, method=EM(pseudocount=0), weights=weights, passes=1)
+    fit = tx.fit(
+        build(Sum(kinds, shares)), rows, method=EM(pseudocount=0), weights=weights, passes=1
+    )
     assert_allclose(tx.log_prob(fit.model, rows), np.log(expected), atol=2e-4)
 
 

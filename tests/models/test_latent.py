@@ -12,7 +12,6 @@ from tests.loops import assert_rises
 from tractax.models import HDP, LDA, MMSB, PPCA, FactorAnalysis
 
 
-
 def corpus():
     rng, topics = np.random.default_rng(0), np.kron(np.eye(3), np.full(10, 0.1))
     counts = rng.multinomial(40, rng.dirichlet(np.full(3, 0.2), 120) @ topics)

@@ -215,7 +215,10 @@ def read_sdd(source: Source, vtree: Source | None) -> Circuit:
 
 def read_psdd(source: Source, vtree: Source | None) -> Circuit:
     # Some writers count nodes that they do not write.
-    tree, lines = vtree and _read_vtree(vtree), _body(source, "psdd", spare=range(-MAX_EDGES, MAX_EDGES))[1]
+    tree, lines = (
+        vtree and _read_vtree(vtree),
+        _body(source, "psdd", spare=range(-MAX_EDGES, MAX_EDGES))[1],
+    )
     named = [
         abs(x)
         for line in lines

@@ -24,8 +24,9 @@ class EM(Method):
     For a circuit, a step sets each weight in proportion to its flow over all the rows.
 
     Attributes:
-        pseudocount: For a circuit, what is added to each flow: 0.1 by default. A numeric leaf gets
-            a hundredth as many rows that are like its whole column. Blocks have their own priors.
+        pseudocount: For a circuit, what is added to each flow. A numeric leaf gets a hundredth as
+            many rows that are like its whole column. The default is 0.1; but in a layered circuit a
+            sum gets 0.3 in all, and a table's are shared out like its states. Blocks have priors.
     """
 
     pseudocount: float | None = eqx.field(static=True, default=None, kw_only=True)
@@ -42,7 +43,7 @@ class EM(Method):
         )
 
     def _for_circuits(self) -> FlowEM:
-        return FlowEM() if self.pseudocount is None else FlowEM(self.pseudocount)
+        return FlowEM(self.pseudocount)
 
     def _check(self, model: Model, free: tuple[str, ...]) -> None:
         if self.pseudocount is not None:

@@ -63,8 +63,8 @@ def fit(
         key: For the start and the order of the rows. The default is `jax.random.key(0)`.
         method: By default `CoordinateAscent`, or `BirthMerge` for a process. A family takes none.
             A circuit takes `EM`, `StochasticEM` or an Optax optimiser. By default it has its closed
-            form if it is deterministic and the rows have no gaps; else `StochasticEM` if it is layered
-            and has over 1,024 rows; else `EM`.
+            form if it is deterministic and no row has gaps; else `StochasticEM` if it is layered
+            and there are over 1,024 rows; else `EM`.
         valid: Held-out rows. The fit stops when they have got no likelier five times running, and
             returns the model under which they were likeliest. A family has no steps to stop.
         fixed: Names of global blocks, or of a family's parameters, that keep their values. A

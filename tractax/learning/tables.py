@@ -229,9 +229,7 @@ def _family(name: str, declared: Any) -> Family | None:
                 f"declare {name!r} with a member of {kind.__name__}, or with its states"
             )
         zero: Any = np.zeros((), np.float32)
-        kind = kind(
-            **{n: own.constraint.example(zero) for n, own in fields.items()}
-        )
+        kind = kind(**{n: own.constraint.example(zero) for n, own in fields.items()})
     if not isinstance(kind, Family):
         return None
     if kind.batch_shape or kind.event_shape != () or isinstance(kind, Bernoulli | Categorical):

@@ -27,7 +27,6 @@ _CACHED = 2**19
 _matmul = partial(jnp.matmul, precision="highest")
 
 
-
 def shifted(logs: Vectors) -> tuple[Vectors, Scales]:
     """Logarithms whose largest is zero, and what was taken from them."""
     top = _finite(lax.stop_gradient(logs).max(axis=1))
@@ -97,10 +96,7 @@ class Plain:
     ) -> tuple[Vectors, Array]:
         """The flows into the inputs, and through each weight, from those into the outputs."""
         slopes = quotient(flows, outputs)
-        return (
-            inputs * _matmul(slopes, matrix.T),
-            matrix * _matmul(inputs.T, slopes)
-        )
+        return (inputs * _matmul(slopes, matrix.T), matrix * _matmul(inputs.T, slopes))
 
 
 class Logarithms:

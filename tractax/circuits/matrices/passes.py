@@ -10,7 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Matrix, Scales, Vectors, shifted
+from tractax.circuits.matrices.arithmetic import (
+    Arithmetic,
+    Logarithms,
+    Matrix,
+    Scales,
+    Vectors,
+    shifted,
+)
 from tractax.circuits.matrices.program import ONES, Program, Shape, program_of, shapes_of
 from tractax.circuits.structures.regions import Regions
 from tractax.core.arrays import entry, over_runs, take
@@ -85,7 +92,11 @@ def _products(
 ) -> Callable[[Array, Array, Array], tuple[Vectors, Scales]]:
     """The function from a product's number, the messages and their scales, to that product."""
     program, (shapes, kinds) = _on_device(regions), shapes_of(regions)
-    size, dtype, wide = (tile.states.shape[1], regions.width), tile.totals.dtype, jnp.result_type(float)
+    size, dtype, wide = (
+        (tile.states.shape[1], regions.width),
+        tile.totals.dtype,
+        jnp.result_type(float),
+    )
     # With few states, it is quicker to finish the tables once than to do so for each row.
     factors = None
     if tile.soft is None and len(tile.tables) < size[0] * len(regions.leaf_variables) // 4:

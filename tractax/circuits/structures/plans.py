@@ -128,9 +128,9 @@ def _of_regions(regions: Regions) -> Plan:
     inputs, sizes, contractions = [Input("one", 0)], [1], []
 
     @cache  # the leaves of one variable must share a layer, which has their one derivative
-    def source(kind: Any, start: Any, size: Any) -> int:
-        inputs.append(Input(kind, int(start)))
-        sizes.append(int(size))
+    def source(kind: Any, start: int, size: int) -> int:
+        inputs.append(Input(kind, start))
+        sizes.append(size)
         return len(sizes) - 1
 
     def layer(size: int, left: int, right: int, terms: Sparse | Dense, target: int = 0) -> int:
@@ -145,13 +145,13 @@ def _of_regions(regions: Regions) -> Plan:
 
     layers, tables = {}, {}
     for leaf, (variable, start) in enumerate(
-        zip(regions.leaf_variables, regions.leaf_starts, strict=True)
+        zip(regions.leaf_variables.tolist(), regions.leaf_starts.tolist(), strict=True)
     ):
-        if states := regions.domain.cardinalities[variable]:
-            layers[~leaf] = source("leaves", choices.domain.starts[variable], states)
+        if states := int(regions.domain.cardinalities[variable]):
+            layers[~leaf] = source("leaves", int(choices.domain.starts[variable]), states)
             tables[~leaf] = source("weights", matrix_count + start * width, states * width)
         else:
-            layers[~leaf] = source("leaves", choices.entries[start], width)
+            layers[~leaf] = source("leaves", int(choices.entries[start]), width)
     matrices = [
         source("weights", n, fan_in * width) for n in range(0, matrix_count, fan_in * width)
     ]

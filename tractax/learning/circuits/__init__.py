@@ -6,6 +6,5 @@ layered    structures in vectors and matrices: hidden trees, random trees, image
 trees      the Chow-Liu tree, and the deterministic circuits that splitting makes of it
 slicing    LearnSPN
 resizing   pruning and growing
-binning    training on bins of ordered states
 automatic  `learn_circuit`
 """

@@ -24,7 +24,6 @@ from tractax.circuits.circuit import Circuit
 from tractax.core.arrays import Indices
 from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.results import Fit
-from tractax.learning.circuits.binning import Bins
 from tractax.learning.circuits.layered import generator_of, hidden_tree, strengths_of
 from tractax.learning.circuits.methods import StochasticEM
 from tractax.learning.fit import fit
@@ -38,8 +37,6 @@ _ROUND = 64
 """The steps between two scores of the held-out rows."""
 _FEW_ROUNDS, _MOST_ROUNDS = 10, 50
 _MOST_HELD_OUT = 4096
-_PRIOR_ROWS = 0.3
-"""What each sum's pseudocounts add up to."""
 
 
 def learn_circuit(
@@ -69,7 +66,10 @@ def learn_circuit(
     """
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 100:
         raise QueryError(f"effort must be above 0 and at most 100, not {effort!r}")
-    random, most = generator_of(jax.random.key(0) if key is None else key), math.ceil(_TREES * effort)
+    random, most = (
+        generator_of(jax.random.key(0) if key is None else key),
+        math.ceil(_TREES * effort),
+    )
     grower = _Grower(read_table(table, variables, valid), valid, weights, _WORK * effort)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _TREES))
     bar = tqdm(desc="learn_circuit", unit=" trees", delay=2, leave=False, disable=not progress)
@@ -90,8 +90,7 @@ def learn_circuit(
         pool.shutdown(cancel_futures=True)
         bar.close()
     circuits, scores, _, converged = zip(*trees, strict=True)
-    circuit = grower.bins.refined(mixture(circuits))
-    return Fit(circuit, jnp.array(scores), jnp.array(all(converged)))
+    return Fit(mixture(circuits), jnp.array(scores), jnp.array(all(converged)))
 
 
 class _Tree(NamedTuple):
@@ -110,12 +109,10 @@ class _Grower:
         self.rows = np.random.default_rng(0).permutation(np.flatnonzero(self.weights))
         if len(self.rows) < 2:
             raise EvidenceError("learning a circuit needs at least two rows")
-        self.bins = Bins(table, max(4, int(BINS * self.weights.sum() ** (1 / 3))), self.weights)
-        self.table, self.valid = self.bins.coarse, None
+        self.table, self.valid = table, None
         if valid is not None:
             states = table.rows_of(valid)
-            states = self.bins.of(states[:: -(-len(states) // _MOST_HELD_OUT)])
-            self.valid = packed({"states": states}, ())
+            self.valid = packed({"states": states[:: -(-len(states) // _MOST_HELD_OUT)]}, ())
         self.budget, self.is_cancelled = budget, False
         self.has_doubles = jax.enable_x64.value  # a new thread would not inherit it
 
@@ -132,8 +129,10 @@ class _Grower:
         return int(np.clip(2 ** round(math.log2(weights / 8)), 128, 1024))
 
     def _step_work(self, width: int) -> float:
-        """About proportional to a step's time: passes over the nodes, and matrix products."""
-        return self._size(width) * len(self.table.domain) * width * (1 + width / 128)
+        """About proportional to a step's time: the nodes, the matrix products and the weights."""
+        domain = self.table.domain
+        nodes = self._size(width) * len(domain) * width
+        return nodes * (1 + width / 128) + 8 * width * domain.state_count
 
     def _rounds(self, width: int) -> int:
         """The most for one tree, which may take a third of the budget."""
@@ -147,14 +146,11 @@ class _Grower:
             resample = self.table.states[random.choice(rows, len(rows), p=chances / chances.sum())]
             strengths = strengths_of(self.table._replace(states=resample))
             circuit = hidden_tree(random, self.table, strengths, width)
-            # Uniform pseudocounts would make rare states far too likely.
-            shares = self.table.frequencies(circuit.structure.leaf_variables)[:, None]
-            priors = _PRIOR_ROWS / width, jnp.asarray(_PRIOR_ROWS * shares)
             batches = self._shuffled(rows, min(self._size(width), len(rows)), random)
             found = fit(
                 circuit,
                 lambda: (next(batches) for _ in range(_ROUND) if not self.is_cancelled),
-                method=StochasticEM(len(rows), pseudocount=priors),
+                method=StochasticEM(len(rows)),
                 valid=valid,
                 passes=max(_FEW_ROUNDS, self._rounds(width)),
                 tolerance=0,
@@ -162,8 +158,6 @@ class _Grower:
             )
             score = Circuits(circuit).score(found.model, valid) / float(valid.weights.sum())
         work = len(found.history) * self._step_work(width)
-        if VERBOSE:
-            print("   ", width, len(found.history), round(score, 3), f"{work:.2g}", flush=True)
         return _Tree(found.model, score, work, bool(found.converged))
 
     def _batch(self, rows: Indices) -> Batch:
@@ -173,6 +167,3 @@ class _Grower:
         while True:
             order = random.permutation(rows)[: len(rows) // size * size]
             yield from map(self._batch, order.reshape(-1, size))
-
-
-BINS, VERBOSE = 0.85, 0

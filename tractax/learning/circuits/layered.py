@@ -52,7 +52,7 @@ def strengths_of(table: Table, weights: Any = None) -> Float[np.ndarray, "V V"]:
     rows = np.linspace(0, len(table.states) - 1, min(len(table.states), _ROWS_FOR_A_TREE)).astype(
         int
     )
-    classes = int(np.clip(math.sqrt(len(rows) / 20), 3, 4 if len(table.domain) > 256 else 8))
+    classes = int(np.clip(math.sqrt(len(rows) / 20), 3, 8))
     codes = table._replace(states=table.states[rows]).codes(classes)
     return mutual_informations(codes, None if weights is None else weights[rows])
 
@@ -244,13 +244,11 @@ class _Graph:
         )
 
         tables = np.log(self.table.frequencies(variables))[:, None]
-        tables = tables + TN * random.standard_normal((len(tables), width), np.float32)
+        tables = tables + 0.3 * random.standard_normal((len(tables), width), np.float32)
         shape = len(self.partitions), regions.fan_in, width
         matrices = 0.5 * random.standard_normal(shape, np.float32)
         # Near the identity the circuit is a mixture of clusters, which EM tells apart quickly.
-        matrices[:, np.arange(width) * (width + 1 if self.is_tucker else 1), np.arange(width)] += DIAG
-        matrices[np.array(regions.targets) == regions.targets[-1]] = 0
+        units = np.arange(width)
+        matrices[:, units * (width + 1 if self.is_tucker else 1), units] += 7
+        matrices[regions.targets == regions.targets[-1]] = 0
         return Circuit(SumProduct.of(regions, (matrices.reshape(-1, width), tables), families))
-
-
-TN, DIAG = 0.3, 7.0

@@ -25,7 +25,7 @@ PRIOR_SHARE = 0.01
 """A numeric leaf's prior is rows like its whole column: this many for each unit of pseudocount."""
 
 
-def statistics(family: Any, values: Float[Array, "*rows leaves"]) -> Statistics:
+def statistics(family: Any, values: Float[Any, "*rows leaves"]) -> Statistics:
     """Of each value, for its leaf. Those of a gap are finite."""
     values = supported(family, values)[1]
     if family._location is None:
@@ -68,9 +68,7 @@ def _if_valid(found: Family, otherwise: Family) -> Family:
 
 
 @compiled
-def of_columns(
-    family: Family, values: Float[Any, "rows columns"], weights: Array | None
-) -> Family:
+def of_columns(family: Family, values: Float[Any, "rows columns"], weights: Array | None) -> Family:
     """For each column, the most likely member; or the one given, if there is none."""
     return _if_valid(fitting._fit(family, values, weights, False, frozenset())[0].model, family)
 

@@ -6,8 +6,8 @@ sum in proportion to their flows, and each numeric leaf to the values that flow 
 
 import abc
 import math
-from functools import partial
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -23,7 +23,7 @@ from tractax.circuits.algebra.rewriting import normalise
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.model import SumProduct
 from tractax.circuits.structures.regions import Regions
-from tractax.core.arrays import Indices, of_runs, over_runs
+from tractax.core.arrays import AnyArray, Indices, of_runs, over_runs, run_of
 from tractax.core.errors import QueryError, listing
 from tractax.core.evidence import is_known
 from tractax.core.tiling import map_tiles
@@ -102,7 +102,9 @@ def _advance(method: CircuitMethod, state: State, batch: Batch) -> tuple[State, 
 def _holding_fixed(state: State, model: SumProduct) -> SumProduct:
     old = state.model.model
     logits = model.logits if "weights" in state.free else old.logits
-    return SumProduct(old.structure, logits, model.banks if "densities" in state.free else old.banks)
+    return SumProduct(
+        old.structure, logits, model.banks if "densities" in state.free else old.banks
+    )
 
 
 class Expected(NamedTuple):
@@ -151,65 +153,83 @@ class _Average(NamedTuple):
     counts: list[Array]
 
 
+class _Priors(NamedTuple):
+    """Pseudocounts that broadcast with each of the logits, and a prior for each numeric leaf."""
+
+    weights: tuple[Any, ...]
+    families: list[Family]
+
+
+@compiled
+def _usual_pseudocounts(tables: Array, owners: AnyArray, sizes: AnyArray) -> Array:
+    """Like the mean of a table's units: even ones would make its rare states far too likely."""
+
+    def by_table(reduce: Callable, values: Array) -> Array:
+        return reduce(values, owners, len(sizes))[owners]
+
+    shares = jnp.exp(tables - by_table(jax.ops.segment_max, tables))
+    shares = (shares / by_table(jax.ops.segment_sum, shares)).mean(axis=1, keepdims=True)
+    return PSEUDOCOUNT * sizes[owners, None] * shares
+
+
 class FlowEM(CircuitMethod):
-    """What `EM` is for a circuit. Its memory is the priors of the numeric leaves."""
+    """What `EM` is for a circuit. Its memory is the priors."""
 
     pseudocount: Any
     smooths: bool = eqx.field(static=True)
     _batched: ClassVar[bool] = False
     _stochastic: ClassVar[bool] = False
 
-    def __init__(self, pseudocount: Any = PSEUDOCOUNT) -> None:
-        """A tuple has an array for each of the model's logits."""
-        least = min(map(np.min, jax.tree.leaves(pseudocount))) if is_known(pseudocount) else 0
+    def __init__(self, pseudocount: float | None = None) -> None:
+        least = PSEUDOCOUNT if pseudocount is None else pseudocount if is_known(pseudocount) else 0
         if not 0 <= least < np.inf:
             raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
-        self.pseudocount, self.smooths = jax.tree.map(lambda x: x * 1.0, pseudocount), bool(least)
+        self.pseudocount = None if pseudocount is None else pseudocount * 1.0
+        self.smooths = bool(least > 0)
 
     @property
-    def _leaf_prior(self) -> Any:
-        is_shaped = isinstance(self.pseudocount, tuple)
-        return leaves.PRIOR_SHARE * (PSEUDOCOUNT if is_shaped else self.pseudocount)
-
-    def _pseudocounts(self, model: SumProduct) -> tuple:
-        own = self.pseudocount
-        return own if isinstance(own, tuple) else (own,) * len(model.logits)
+    def _even(self) -> Any:
+        return PSEUDOCOUNT if self.pseudocount is None else self.pseudocount
 
     def _init(self, state: State, batch: Batch) -> State:
         circuit = state.model if state.model.model.normalised else normalise(state.model)
-        priors = []
+        own, logits = circuit.structure, circuit.model.logits  # pyright: ignore
+        priors = _Priors((self._even,) * len(logits), [])
+        if self.pseudocount is None and isinstance(own, Regions):
+            tables = _usual_pseudocounts(logits[1], run_of(own.runs[1]), own.runs[1])
+            priors = _Priors((3 * PSEUDOCOUNT / own.fan_in, tables), [])
         for bank in numeric.banks_of(circuit, evidence_of(circuit, batch.columns)[:0]):
             variables, firsts, places = np.unique(
                 bank.owners, return_index=True, return_inverse=True
             )
             values = jnp.asarray(batch.columns["states"][:, variables], bank.values.dtype)
-            priors.append(leaves.of_columns(bank.family[firsts], values, batch.weights)[places])
+            columns = leaves.of_columns(bank.family[firsts], values, batch.weights)
+            priors.families.append(columns[places])
         return State(circuit, state.step, state.key, priors, state.free)
 
     def _step(self, state: State, batch: Batch) -> tuple[SumProduct, Any, Array]:
-        model, found = state.model.model, expected(state.model, batch)
-        pairs = zip(self._pseudocounts(model), model.log_arrays(), strict=True)
-        log_prior = sum(numeric.weighted(*pair).sum() for pair in pairs)
-        for prior, family in zip(state.memory, model.families, strict=True):
-            log_prior -= numeric.weighted(self._leaf_prior, families.kl(prior, family)).sum()
-        moved = self._moved(_Average(model, found.counts), state.memory, found, None)
-        return moved.model, state.memory, found.log_likelihood + log_prior
+        model, found, priors = state.model.model, expected(state.model, batch), state.memory
+        log_prior = sum(x.sum() for x in map(numeric.weighted, priors.weights, model.log_arrays()))
+        for divergences in map(families.kl, priors.families, model.families):
+            log_prior -= numeric.weighted(leaves.PRIOR_SHARE * self._even, divergences).sum()
+        moved = self._moved(_Average(model, found.counts), priors, found, None)
+        return moved.model, priors, found.log_likelihood + log_prior
 
     def _moved(
-        self, old: _Average, priors: list[Family], found: Expected, rate: Array | None
+        self, old: _Average, priors: _Priors, found: Expected, rate: Array | None
     ) -> _Average:
         """So far towards what was found; without a rate, all the way."""
         model, new, logits, banks, counts = old.model, 1.0 if rate is None else rate, [], [], []
         for n, (own, runs) in enumerate(zip(model.logits, model.structure.runs, strict=True)):
-            total = new * (found.flows[n] + self._pseudocounts(model)[n])
+            total = new * (found.flows[n] + priors.weights[n])
             total += 0 if rate is None else (1 - rate) * jnp.exp(own)
             # Without a pseudocount, a sum that no row reaches keeps its weights.
             is_reached = self.smooths or over_runs(of_runs(total, runs), runs) > 0
             logits.append(jnp.where(is_reached, jnp.log(total), own).astype(own.dtype))
         for n, (bank, family) in enumerate(zip(model.banks, model.families, strict=True)):
-            kept, prior = (1 - new) * old.counts[n], new * self._leaf_prior
+            kept, prior = (1 - new) * old.counts[n], new * leaves.PRIOR_SHARE * self._even
             sums, count = jax.tree.map(lambda x: new * x, (found.sums[n], found.counts[n]))
-            best = leaves.matched(family, sums, count, (kept, family), (prior, priors[n]))
+            best = leaves.matched(family, sums, count, (kept, family), (prior, priors.families[n]))
             banks.append(following(bank, best))
             counts.append(kept + prior + count)
         return _Average(SumProduct(model.structure, tuple(logits), tuple(banks)), counts)
@@ -221,7 +241,7 @@ class _Memory(NamedTuple):
     counts: Those of the state's own model.
     """
 
-    priors: list[Family]
+    priors: _Priors
     recent: _Average
     counts: list[Array]
 
@@ -258,7 +278,7 @@ class StochasticEM(FlowEM):
         rows: int | None = None,
         step_size: float | Callable[[Any], Any] | None = None,
         *,
-        pseudocount: Any = PSEUDOCOUNT,
+        pseudocount: float | None = None,
     ) -> None:
         self.rows = read_rows(rows)
         self.step_size = None if step_size is None else read_step_size(step_size)
@@ -275,21 +295,21 @@ class StochasticEM(FlowEM):
         if self.rows is None:
             raise QueryError("StochasticEM needs rows=, the number of rows in all the data")
         state = super()._init(state, batch)
-        counts = [jnp.zeros(prior.batch_shape) for prior in state.memory]
+        counts = [jnp.zeros(prior.batch_shape) for prior in state.memory.families]
         memory = _Memory(state.memory, _Average(state.model.model, counts), counts)
         return State(state.model, state.step, state.key, memory, state.free)
 
     def _rate(self, state: State, rows: int) -> Any:
         if self.step_size is not None:
             return self.step_size(state.step) if callable(self.step_size) else self.step_size
-        share = rows / _first_window(state.model.model)
-        return R0 * min(share, 1) / (1 + state.step * min(share, 1) / TAU) ** POWER
+        share = min(1, rows / _first_window(state.model.model))
+        return 0.8 * share / (1 + state.step * share / 500) ** 0.6
 
     def _step(self, state: State, batch: Batch) -> tuple[SumProduct, _Memory, Array]:
         priors, recent, counts = state.memory
         found = expected(Circuit(recent.model), batch)
         found = jax.tree.map(lambda x: x * (self.rows / batch.size), found)
-        counted = self._counting(recent.model, found, state.step == 0)
+        counted = self._counting(recent.model, priors, found, state.step == 0)
         rate = self._rate(state, batch.rows) * batch.size / batch.rows
         recent = self._moved(counted(recent), priors, found, rate)
         recent = recent._replace(model=_holding_fixed(state, recent.model))
@@ -298,7 +318,7 @@ class StochasticEM(FlowEM):
         return whole.model, _Memory(priors, recent, whole.counts), found.log_likelihood
 
     def _counting(
-        self, model: SumProduct, found: Expected, is_first: Array
+        self, model: SumProduct, priors: _Priors, found: Expected, is_first: Array
     ) -> Callable[[_Average], _Average]:
         """At the first step, each sum and leaf comes to stand for the rows that flow through it."""
 
@@ -311,15 +331,11 @@ class StochasticEM(FlowEM):
             nothing = jnp.zeros((len(runs), *logits.shape[1:]), logits.dtype)
             return over_runs(jax.lax.cond(is_first, first, lambda: nothing), runs)
 
-        priors, runs = self._pseudocounts(model), model.structure.runs
-        shifts = list(map(shift, model.logits, found.flows, priors, runs))
+        shifts = list(map(shift, model.logits, found.flows, priors.weights, model.structure.runs))
         return lambda old: _Average(
             old.model.with_logits(list(map(jnp.add, old.model.logits, shifts))),
             list(map(partial(jnp.where, is_first), found.counts, old.counts)),
         )
-
-
-R0, TAU, POWER = 0.8, 500, 0.6
 
 
 class Descent(CircuitMethod):
