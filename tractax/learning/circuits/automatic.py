@@ -30,12 +30,12 @@ from tractax.learning.fit import fit
 from tractax.learning.subjects import Circuits
 from tractax.learning.tables import Table, read_table
 
-_WORK, _TREES = 1e11, 8
-"""The budget at an effort of one. A core does about 3e8 of these units in a second."""
+_WORK, _TREES = 5e10, 8
+"""The budget at an effort of one. A core does about 2e8 of its units in a second."""
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _ROUND = 64
 """The steps between two scores of the held-out rows."""
-_FEW_ROUNDS, _MOST_ROUNDS = 10, 50
+_FEW_ROUNDS, _MOST_ROUNDS = 10, 40
 _MOST_HELD_OUT = 4096
 
 
@@ -135,8 +135,8 @@ class _Grower:
         return nodes * (1 + width / 128) + 8 * width * domain.state_count
 
     def _rounds(self, width: int) -> int:
-        """The most for one tree, which may take a third of the budget."""
-        return min(_MOST_ROUNDS, int(self.budget / 3 / _ROUND / self._step_work(width)))
+        """The most for one tree, which may take a fifth of the budget."""
+        return min(_MOST_ROUNDS, int(self.budget / 5 / _ROUND / self._step_work(width)))
 
     def tree(self, width: int, split: int, random: np.random.Generator) -> _Tree:
         with jax.enable_x64(self.has_doubles):

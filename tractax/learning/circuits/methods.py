@@ -169,7 +169,7 @@ def _usual_pseudocounts(tables: Array, owners: AnyArray, sizes: AnyArray) -> Arr
 
     shares = jnp.exp(tables - by_table(jax.ops.segment_max, tables))
     shares = (shares / by_table(jax.ops.segment_sum, shares)).mean(axis=1, keepdims=True)
-    return PSEUDOCOUNT * sizes[owners, None] * shares
+    return shares * PSEUDOCOUNT * sizes[owners, None]
 
 
 class FlowEM(CircuitMethod):
