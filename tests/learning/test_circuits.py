@@ -179,6 +179,7 @@ def test_a_table_of_mixed_columns(learn):
     ("table", "message"),
     [
         (np.zeros(5), "rows, variables"),
+        ({"cm": [*map(str, range(150, 190)), "#DIV/0!"]}, "numbers, but also .#DIV/0!"),
         ({"a": [None, None]}, "only gaps"),
         ({"id": [f"row {n}" for n in range(5000)]}, "identifier"),
         (pd.DataFrame({"day": pd.date_range("2020-01-01", periods=3)}), "day"),

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from tractax.expfam import Bernoulli, Categorical, Family, Normal
 from tractax.learning.subjects import as_rows
 
 MAX_STATES = 4096
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _MOST_CELLS = 2**24
 _WHOLE_STATES = 256
 """Whole numbers that span more than this are measurements, and not labels."""
@@ -205,12 +207,23 @@ def _inferred(name: str, parts: list[Any]) -> Any:
     if all(isinstance(x, bool | np.bool_) for x in values):
         return [False, True]
     if declared or not all(isinstance(x, numbers.Number) for x in values):
-        return values if declared else sorted(set(map(str, values)))
+        return values if declared else _labels(name, sorted(set(map(str, values))))
     measured = np.array(values, float)
     if (measured != measured.round()).any() or not np.ptp(measured) < _WHOLE_STATES:
         return float
     low, high = int(measured.min()), int(measured.max())
     return range(2) if low >= 0 and high <= 1 else range(low, high + 1)
+
+
+def _labels(name: str, texts: list[str]) -> list[str]:
+    """One stray cell makes a table's reader keep a whole column of numbers as text."""
+    words = [text for text in texts if not _NUMBER.fullmatch(text)]
+    if words and len(texts) > 10 * len(words):
+        raise EvidenceError(
+            f"column {name!r} holds numbers, but also {listing(words, 3)}; make those gaps and "
+            "convert the column, or list its states in variables="
+        )
+    return texts
 
 
 def _has_levels(series: nw.Series) -> bool:

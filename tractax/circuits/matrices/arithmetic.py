@@ -43,7 +43,7 @@ def log_totals(logits: Float[Array, "n units"], runs: Runs) -> Float[Array, "run
     lengths, info = np.array(runs, int), jnp.finfo(logits.dtype)
     common = common_length(lengths)
     blocks = logits.reshape(-1, common, logits.shape[1])
-    if logits.size <= 16 * _CACHED:
+    if logits.size <= 4 * _CACHED:
         sums = jnp.exp(blocks).sum(axis=1)
     else:  # XLA would store all the exponentials
         count = max(n for n in range(1, 2 + _CACHED // blocks[0].size) if not len(blocks) % n)
