@@ -77,25 +77,27 @@ def _cirkit(circuit: tx.Circuit, rows: jax.Array, way: str) -> dict[str, Any]:
 
 def _layered(case: str, way: str | None) -> Figures:
     circuit, rows = layered_model(case)
-    likelihood = jax.jit(tx.log_prob)
-    gradient = jax.jit(jax.value_and_grad(lambda own, rows: tx.log_prob(own, rows).sum()))
-    values, first = likelihood(circuit, rows), once(lambda: gradient(circuit, rows))[0]
-    ours = [seconds(lambda f=f: f(circuit, rows)) for f in (likelihood, gradient)]
-    theirs = [None, None]
-    if way:
-        found = _cirkit(circuit, rows, way)
+
+    def total(own: tx.Circuit, rows: jax.Array) -> jax.Array:
+        return tx.log_prob(own, rows).sum()
+
+    calls = [jax.jit(f) for f in (tx.log_prob, jax.grad(total), jax.value_and_grad(total))]
+    firsts, (values, _, _) = zip(*(once(partial(f, circuit, rows)) for f in calls), strict=True)
+    forward, backward, both = (seconds(partial(f, circuit, rows)) for f in calls)
+    theirs = way and _cirkit(circuit, rows, way)
+    if theirs:
         exact = np.flatnonzero(np.asarray(values) > -80)  # cirkit clamps what is far below this
-        agree(values[exact], np.array(found["values"])[exact], rtol=1e-5)
-        theirs = [found["forward"], found["both"]]
+        agree(values[exact], np.array(theirs["values"])[exact], rtol=1e-5)
     share = 200 * len(rows) * circuit.model.logits[0].size / _peak()
     return {
-        "likelihood, rows/s": len(rows) / ours[0],
-        "% of peak": share / ours[0],
-        "likelihood x": way and theirs[0] / ours[0],
-        "with gradient, rows/s": len(rows) / ours[1],
-        "% of peak, with gradient": 3 * share / ours[1],
-        "gradient x": way and theirs[1] / ours[1],
-        "first gradient, s": first,
+        "likelihood, rows/s": len(rows) / forward,
+        "% of peak": share / forward,
+        "likelihood x": theirs and theirs["forward"] / forward,
+        "grad, rows/s": len(rows) / backward,
+        "grad, % of peak": 3 * share / backward,
+        "grad x": theirs and theirs["both"] / backward,
+        "value_and_grad x": theirs and theirs["both"] / both,
+        "first value_and_grad, s": firsts[2],
     }
 
 
@@ -204,8 +206,11 @@ def model_counts(case: str, peers: bool) -> Figures:
 def digits(name: str, peers: bool) -> Figures:
     """Bits for each pixel of MNIST's test images, with 5,000 training images held out."""
     train, test = (_splits(name)[split] for split in ("train", "test"))
-    time, fit = once(
-        lambda: tx.learn_circuit(train[:-5000], key=KEY, valid=train[-5000:], progress=False)
-    )
+
+    def learn() -> tx.Fit:
+        tree = tx.learning.hidden_chow_liu(KEY, train[:-5000], hidden=64)
+        return tx.fit(tree, train[:-5000], valid=train[-5000:], passes=15, progress=False)
+
+    time, fit = once(learn)
     bits = -np.mean(np.float64(tx.log_prob(fit.model, test))) / (test.shape[1] * math.log(2))
     return {"bits": f"{bits:.4f}", "seconds": time, "parameters": fit.model.parameter_count}

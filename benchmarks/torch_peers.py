@@ -36,7 +36,9 @@ def timed(module: Any, rows: torch.Tensor) -> dict[str, Any]:
         module(rows).sum().backward()
 
     values = likelihood().ravel().tolist()
-    return {"values": values, "forward": seconds(likelihood), "both": seconds(gradient)}
+    # The gradient's larger arrays teach the allocator to keep its memory, which speeds up both.
+    both = seconds(gradient)
+    return {"values": values, "both": both, "forward": seconds(likelihood)}
 
 
 def cirkit(path: str, way: str) -> dict[str, Any]:

@@ -157,3 +157,11 @@ def test_the_gradient_of_a_formula_passes_through_the_new_circuit():
     found = jax.jit(jax.grad(lambda c: tx.probability(c, formula)))(own)
     expected = jax.grad(lambda c: jax.numpy.exp(tx.log_prob(c, states)).sum())(own)
     assert_allclose(found.parameters, expected.parameters, atol=1e-6)
+
+
+def test_a_formula_whose_parts_are_shared_forty_deep():
+    net, smokes = tx.models.asia(), Is("smoke", "yes")
+    formula = smokes
+    for _ in range(40):
+        formula = Count(formula, formula) == 2
+    assert tx.probability(net, formula) == pytest.approx(0.5)

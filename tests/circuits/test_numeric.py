@@ -97,3 +97,25 @@ def test_a_value_far_from_every_leaf():
     value, gradient = jax.value_and_grad(tx.log_prob)(mixed(), np.array([-1, 152.0, np.nan]))
     assert expected < -5000 and value == pytest.approx(expected, rel=1e-6)
     assert np.isfinite(gradient.parameters).all()
+
+
+def test_infinite_densities_outweigh_the_rest_and_rank_by_their_limits():
+    def kind(k, shape):
+        far = Leaf("y", ef.Normal(0.0, 1.0))
+        return Product([Indicator("kind", k), Leaf("x", ef.Gamma(shape, 1.0)), far])
+
+    circuit = build(Sum([kind(0, 0.2), kind(1, 0.9)]))
+    assert tx.log_prob(circuit, {"x": 0.0, "y": 300.0}) == np.inf
+    assert_allclose(tx.marginals(circuit, {"x": 0.0})["kind"], [1, 0], atol=1e-6)
+
+
+def test_an_interval_asks_nothing_of_another_column():
+    circuit = build(Product([Leaf("x", ef.Normal(0.0, 1.0)), Leaf("turn", ef.VonMises(0.0, 1.0))]))
+    assert tx.sample(jax.random.key(0), circuit, {"x": tx.Interval(2)}, shape=9)[:, 0].min() >= 2
+
+
+def test_leaves_that_make_no_distribution_are_refused():
+    with pytest.raises(tx.ModelError, match="counts and of real numbers"):
+        build(Sum([Leaf("x", ef.Poisson(2.0)), Leaf("x", ef.Normal(2.0, 1.0))]))
+    with pytest.raises(tx.QueryError, match="no finite integral"):
+        product(*[build(Leaf("x", ef.Gamma(0.4, 1.0)))] * 2)

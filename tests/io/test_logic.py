@@ -111,3 +111,13 @@ def test_published_probabilities(data, answers):
     asia = tx.load(data / "circuits/asia.uai.psdd")
     states = np.array(list(itertools.product((0, 1), repeat=len(asia.variables))))
     assert np.exp(tx.log_prob(asia, states)).sum() == pytest.approx(1, rel=1e-5)
+
+
+def test_the_models_of_a_psdd_are_counted_without_its_weights(load):
+    assert np.exp(tx.log_model_count(load("psdd", PSDD))) == pytest.approx(8)
+
+
+def test_a_cut_psdd_without_a_vtree_is_refused(tmp_path):
+    (tmp_path / "cut.psdd").write_text("psdd 3\nT 0 0 1 -0.5\n")
+    with pytest.raises(tx.FormatError, match="cut short"):
+        tx.load(tmp_path / "cut.psdd")

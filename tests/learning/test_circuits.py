@@ -14,10 +14,10 @@ import tractax as tx
 from tests import circuitry
 from tests import enumeration as oracle
 from tests.circuitry import SIZES, asked
-from tractax.circuits import Leaf, Product, Sum, build
+from tractax.circuits import Indicator, Leaf, Product, Sum, build
 from tractax.expfam import Bernoulli, Normal
 from tractax.learning import EM, StochasticEM
-from tractax.learning.dependence import mutual_informations
+from tractax.learning.tables.dependence import mutual_informations
 
 KEY = jax.random.key(0)
 TRUTH = circuitry.table_of(circuitry.decisions(7), SIZES)
@@ -181,6 +181,8 @@ def test_a_table_of_mixed_columns(learn):
         (np.zeros(5), "rows, variables"),
         ({"cm": [*map(str, range(150, 190)), "#DIV/0!"]}, "numbers, but also .#DIV/0!"),
         ({"a": [None, None]}, "only gaps"),
+        ({"cm": [f"{n}.5" for n in range(40)] * 9}, "numbers as text"),
+        (np.array([[-1, 1], [1, -1], [1, 1]]), "only -1 and 1"),
         ({"id": [f"row {n}" for n in range(5000)]}, "identifier"),
         (pd.DataFrame({"day": pd.date_range("2020-01-01", periods=3)}), "day"),
     ],
@@ -190,6 +192,86 @@ def test_a_table_that_cannot_be_learned_is_refused(table, message):
         tx.learning.hidden_chow_liu(KEY, table)
 
 
+def test_a_categorical_column_keeps_its_levels():
+    table = pd.DataFrame(
+        {"a": pd.Categorical([500, 2], [10, 500, 2]), "b": pd.cut([1, 4], [0, 2, 5])}
+    )
+    states = [own.states for own in tx.learning.hidden_chow_liu(KEY, table, 2).variables]
+    assert states == [("10", "500", "2"), ("(0, 2]", "(2, 5]")]
+
+
+def test_weights_count_rows():
+    cells, counts = np.unique(TRAIN, axis=0, return_counts=True)
+    fit = tx.learn_circuit(cells, weights=counts, variables=SIZES, effort=0.1)
+    copies = tx.learn_circuit(cells.repeat(counts, axis=0), variables=SIZES, effort=0.1)
+    assert_allclose(fit.model.parameters, copies.model.parameters, atol=1e-3)
+    with pytest.raises(tx.EvidenceError, match="add up to 1,"):
+        tx.learn_circuit(cells, weights=counts / counts.sum())
+
+
+def normals(means, scale):
+    return build(Sum([Leaf("x", Normal(mean, scale)) for mean in means]))
+
+
+def clusters(means, scale):
+    """Rows, and their mean log density."""
+    x = np.random.default_rng(0).normal(np.repeat(means, 200), scale)[:, None]
+    return x, np.log(stats.norm(means, scale).pdf(x).mean(axis=1)).mean()
+
+
+@pytest.mark.parametrize(
+    ("start", "truth", "method"),
+    [
+        (([0.0, 1e4], 1.0), ([0, 1e4], 0.1), None),
+        (([4e4, 7e4], 9e3), ([3e4, 8e4], 3e3), optax.adam(0.1)),
+    ],
+)
+def test_normal_leaves_fit_clusters_at_any_scale(start, truth, method):
+    x, best = clusters(*truth)
+    fit = tx.fit(normals(*start), x, method=method)
+    assert fit.converged and np.mean(tx.log_prob(fit.model, x)) == pytest.approx(best, abs=0.02)
+
+
+def test_steps_that_lose_likelihood_are_no_convergence():
+    x, start = clusters([3, 8], 0.3)[0], normals([4.0, 7.0], 0.9)
+    assert not tx.fit(start, x, method=optax.scale(0.01), passes=20).converged
+    with pytest.raises(tx.ModelError, match="too long"):
+        tx.fit(start, x, method=optax.sgd(np.inf), valid=x, passes=1)
+
+
+@pytest.mark.parametrize(
+    "learn", [tx.learning.learn_spn, lambda _, x: tx.learn_circuit(x, effort=0.1).model]
+)
+def test_an_outlier_leaves_the_other_rows_their_density(learn):
+    x = np.vstack([[[1e6]], clusters([0, 0], 1.0)[0]])
+    inside = np.exp(tx.log_prob(learn(KEY, x), {"0": tx.Interval(-1, 1)}))
+    assert inside == pytest.approx(np.mean(abs(x) < 1), abs=0.05)
+
+
+def test_grown_numeric_leaves_come_apart():
+    x, best = clusters([-8, -4, 4, 8], 0.5)
+    grown = tx.learning.grow(KEY, tx.fit(normals([-6.0, 6.0], 2.0), x).model)
+    assert np.mean(tx.log_prob(tx.fit(grown, x).model, x)) == pytest.approx(best, abs=0.02)
+
+
+def test_pruning_keeps_every_state_possible():
+    terms = [
+        Product([Indicator("a", a), Leaf("b", Bernoulli(p))])
+        for a, p in [(0, 0.2), (0, 0.7), (1, 0.5)]
+    ]
+    whole = build(Sum(terms))
+    pruned = tx.learning.prune(whole, np.array([[0, 0], [0, 1]]), 0.9)
+    assert pruned.parameter_count < whole.parameter_count and asked(pruned).all()
+
+
 def test_rows_of_another_width_are_refused(untrained):
     with pytest.raises(tx.EvidenceError):
         tx.fit(untrained, oracle.random_rows(0, SIZES[:5], 9))
+
+
+def test_stochastic_em_keeps_the_mean_and_the_variance_of_its_rows():
+    x, method = clusters([3, 4], 1.0)[0], StochasticEM(400, pseudocount=0)
+    state = method.init(KEY, normals([0.0, 2.0, 9.0], 3.0), x)
+    batches = np.tile(np.random.default_rng(0).permutation(x).reshape(10, 40, 1), (100, 1, 1))
+    found = tx.marginals(jax.lax.scan(method.step, state, batches)[0].model)["x"]
+    assert_allclose(found, [x.mean(), x.var()], rtol=0.01)

@@ -10,20 +10,18 @@ import numpy as np
 
 from tractax.circuits.algebra.operands import circuit_of
 from tractax.circuits.circuit import Circuit
-from tractax.circuits.model import bank_numbers
+from tractax.circuits.model import bank_numbers, log_weights
 from tractax.circuits.structures.assembly import Assembly, Node
 from tractax.circuits.structures.wiring import named
-from tractax.core.arrays import AnyArray, as_floats, is_traced
+from tractax.core.arrays import AnyArray, is_traced
 from tractax.core.errors import EvidenceError, ModelError, listing
 from tractax.core.evidence import UNOBSERVED, is_known
 from tractax.core.labels import state_index
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.variables import Declaration, Domain, Name
-from tractax.core.zeros import log
 from tractax.expfam.families.coins import Bernoulli
 from tractax.expfam.families.dice import Categorical
 from tractax.expfam.family import Family
-from tractax.graphs.network import ROW_TOLERANCE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +86,8 @@ def build(root: Part, variables: Declaration | None = None, *, normalised: bool 
 
     Args:
         variables: As for a network, with `float` for a numeric one. By default they come in the
-            order in which the leaves do, with the states that those have.
+            order in which the leaves do, with the states that those have. A whole
+            number is the index of a state.
         normalised: Whether the weights of each sum add up to one, and are kept so while they are
             learned. Otherwise they are any that are not negative, and by default one.
     """
@@ -118,12 +117,10 @@ def build(root: Part, variables: Declaration | None = None, *, normalised: bool 
             if isinstance(part, Product):
                 return assembly.product(children)
             scope = assembly.scopes[next((c for c in children if c is not None), assembly.one)]
-            return summed(
-                children,
-                read_weights(
-                    part.weights, len(children), f"a sum over {named(domain, scope)}", normalised
-                ),
-            )
+            try:
+                return summed(children, log_weights(part.weights, len(children), normalised))
+            except ModelError as error:
+                raise ModelError(f"in a sum over {named(domain, scope)}, {error}") from None
         index = domain.index(part.variable)
         if isinstance(part, Indicator):
             return assembly.leaf(index, _state(domain, index, part.state))
@@ -139,29 +136,6 @@ def build(root: Part, variables: Declaration | None = None, *, normalised: bool 
     top = memoised(made)(root)
     derived = assembly.finished(top, normalised=normalised, banks=bank_numbers(families))
     return circuit_of(derived, (jnp if is_traced(weights) else np).concatenate(weights), families)
-
-
-def read_weights(weights: Any, count: int, label: str, normalised: bool) -> Any:
-    """Checked weights, as logarithms."""
-    try:
-        weights = as_floats(
-            np.full(count, 1 / count if normalised else 1) if weights is None else weights
-        )
-    except (TypeError, ValueError):
-        raise ModelError(f"the weights of {label} are not numbers") from None
-    if weights.shape != (count,):
-        raise ModelError(f"{label} has {count} terms, but weights of the shape {weights.shape}")
-    if isinstance(weights, np.ndarray):
-        if not ((weights >= 0) & (weights < np.inf)).all():
-            raise ModelError(
-                f"{label} has a weight that is negative or not finite: {listing(weights.tolist())}"
-            )
-        if normalised and abs(weights.sum() - 1) > ROW_TOLERANCE:
-            raise ModelError(
-                f"the weights of {label} add up to {weights.sum():.6g}, not 1: "
-                + listing(weights.tolist())
-            )
-    return log(weights)
 
 
 def _log_table(distribution: Any) -> AnyArray | None:

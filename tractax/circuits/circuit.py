@@ -54,7 +54,7 @@ class Circuit(eqx.Module):
 
     @property
     def parameters(self) -> Float[Array, " P"]:
-        """All its leaves as one vector. Any finite vector of this length gives a valid circuit."""
+        """All its leaves as one vector. They are unconstrained: positive ones are logarithms."""
         return ravel_pytree(self)[0]
 
     def with_parameters(self, parameters: Float[Array, " P"]) -> "Circuit":

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from tractax.circuits.structures.choices import Choices
 from tractax.circuits.structures.regions import Regions
 from tractax.circuits.structures.wiring import Wiring
-from tractax.core.arrays import AnyArray, Indices, is_traced, run_of, starts_of
-from tractax.core.errors import ModelError
+from tractax.core.arrays import AnyArray, Indices, as_floats, is_traced, run_of, starts_of
+from tractax.core.errors import ModelError, listing
 from tractax.core.variables import Domain
-from tractax.core.zeros import log_normalised
+from tractax.core.zeros import log, log_normalised
 from tractax.expfam.family import Family
 from tractax.expfam.optimisation.unconstrained import Unconstrained, constrain, unconstrain
+from tractax.graphs.network import ROW_TOLERANCE
 
 
 class SumProduct(eqx.Module):
@@ -36,6 +38,7 @@ class SumProduct(eqx.Module):
     def of(
         structure: Wiring | Regions, logits: Sequence[AnyArray], families: Sequence[Family]
     ) -> "SumProduct":
+        _require_one_measure(structure.choices, families)
         arrays = tuple(
             jnp.asarray(x, x.dtype if isinstance(x, jax.Array) else float) for x in logits
         )
@@ -73,6 +76,37 @@ class SumProduct(eqx.Module):
 
     def with_logits(self, logits: Sequence[Array]) -> "SumProduct":
         return dataclasses.replace(self, logits=tuple(logits))
+
+
+def log_weights(weights: Any, count: int, normalised: bool) -> Any:
+    """The checked weights of a sum of so many terms, as logarithms. By default they are equal."""
+    try:
+        weights = as_floats(
+            np.full(count, 1 / count if normalised else 1) if weights is None else weights
+        )
+    except (TypeError, ValueError):
+        raise ModelError("the weights are not numbers") from None
+    if weights.shape != (count,):
+        raise ModelError(f"there are {count} terms, but weights of the shape {weights.shape}")
+    if isinstance(weights, np.ndarray):
+        if not ((weights >= 0) & (weights < np.inf)).all():
+            raise ModelError(f"a weight is negative or not finite: {listing(weights.tolist())}")
+        if normalised and abs(weights.sum() - 1) > ROW_TOLERANCE:
+            raise ModelError(
+                f"the weights add up to {weights.sum():.6g}, not 1: {listing(weights.tolist())}"
+            )
+    return log(weights)
+
+
+def _require_one_measure(choices: Choices, families: Sequence[Family]) -> None:
+    if len(families) > 1:
+        sizes = [own.batch_shape[0] for own in families]
+        are_counts = np.repeat([own.support.unconstrain is None for own in families], sizes)
+        for variable in np.intersect1d(choices.owners[are_counts], choices.owners[~are_counts])[:1]:
+            raise ModelError(
+                f"{choices.original.name(variable)!r} has leaves of counts and of real numbers, "
+                "and a probability cannot be added to a density"
+            )
 
 
 def bank_numbers(families: Sequence[Family]) -> Indices:

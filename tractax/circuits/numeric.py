@@ -32,7 +32,7 @@ from tractax.expfam.family import Family
 TILE_VALUES = 2**22
 """The most rows times densities that are held at once."""
 _UNBOUNDED = 2.0**16
-"""Stands for the log of an infinite density while leaves are compared, and is then taken back."""
+"""While leaves are compared, an infinite density is so far above all else, and then restored."""
 
 
 class Bank(NamedTuple):
@@ -96,11 +96,34 @@ def lowered(
     if not circuit.domain.has_numbers:
         return evidence
     choices, soft = circuit.structure.choices, evidence.log_likelihood
-    given = [jnp.minimum(logs(bank), _UNBOUNDED) for bank in banks_of(circuit, evidence)]
+    banks = list(banks_of(circuit, evidence))
+    given = _comparable(banks, list(map(logs, banks)))
     stated = jnp.zeros((*evidence.shape, circuit.domain.state_count)) if soft is None else soft
     states = jnp.where(circuit.domain.numeric, UNOBSERVED, evidence.states)
     kind = Densities if soft is None else Evidence
     return kind(choices.domain, states, on_choices(choices, stated, given))
+
+
+def _comparable(banks: list[Bank], logs: list[Array]) -> list[Array]:
+    """Infinite densities outweigh a row's others, and rank as they do just inside the support."""
+    if all(bank.family._location or bank.family.support.unconstrain is None for bank in banks):
+        return logs
+    finite = jax.lax.stop_gradient(jnp.concatenate(logs, axis=-1))
+    high = 4 * jnp.where(jnp.isfinite(finite), abs(finite), 0).sum(-1, keepdims=True) + _UNBOUNDED
+
+    def ranked(bank: Bank, own: Array) -> Array:
+        info = jnp.finfo(own.dtype)
+        inside = jnp.where(bank.values == 0, info.tiny / info.eps, bank.values * (1 - info.eps))
+        inside = families.log_marginal(
+            jax.lax.stop_gradient(bank.family), jax.lax.stop_gradient(inside)
+        )
+        return jnp.where(
+            own == jnp.inf, high + jnp.where(jnp.isfinite(inside), inside.clip(0), 0), own
+        )
+
+    return jax.lax.cond(
+        (finite == jnp.inf).any(), lambda: list(map(ranked, banks, logs)), lambda: logs
+    )
 
 
 def on_choices(choices: Choices, states: AnyArray, densities: list[Array]) -> Array:
@@ -132,9 +155,9 @@ def tile_rows(circuit: Circuit) -> int:
     return max(32, TILE_VALUES // circuit.structure.choices.domain.state_count)
 
 
-def _unbounded(log_z: Array, rows: Evidence) -> Array:
-    met = (jnp.asarray(rows.log_likelihood) == _UNBOUNDED).any(axis=-1)
-    return jnp.where(met & (log_z > _UNBOUNDED / 2), jnp.inf, log_z)
+def _unbounded(circuit: Circuit, log_z: Array, rows: Evidence) -> Array:
+    highest = jnp.asarray(rows.log_likelihood)[..., circuit.structure.choices.entries].max(axis=-1)
+    return jnp.where((highest >= _UNBOUNDED) & (log_z > highest / 2), jnp.inf, log_z)
 
 
 def _log_weights(
@@ -142,7 +165,7 @@ def _log_weights(
 ) -> Array:
     def tile(evidence: Evidence) -> Array:
         rows = lowered(circuit, evidence)
-        return _unbounded(query(circuit, rows), rows)
+        return _unbounded(circuit, query(circuit, rows), rows)
 
     return in_tiles(tile, circuit, evidence)
 
@@ -193,7 +216,7 @@ def marginals(circuit: Circuit, evidence: Evidence) -> Marginals:
             weighted(shares, leaves.variance + (leaves.mean - mean[..., places]) ** 2)
         )
         probs = found.probs[..., np.flatnonzero(choices.densities < 0)]
-        return probs, _unbounded(found.log_partition, rows), Spread(mean, variance)
+        return probs, _unbounded(circuit, found.log_partition, rows), Spread(mean, variance)
 
     probs, log_z, spread = in_tiles(tile, circuit, evidence)
     return Marginals(circuit.domain, probs, log_z, jnp.array(True), spread)
@@ -270,7 +293,7 @@ def most_probable(
 def sample(
     key: PRNGKeyArray, circuit: Circuit, evidence: Evidence, shape: tuple[int, ...]
 ) -> tuple[Float[Array, "... V"], Float[Array, "*batch"]]:
-    count, bounded = math.prod(shape), list(evidence.bounded)
+    count = math.prod(shape)
 
     def tile(evidence: Evidence, seeds: Array) -> tuple[Array, Array]:
         keys = jax.random.split(
@@ -282,9 +305,10 @@ def sample(
             size = family.batch_shape[0]
             members = family[jnp.clip(densities - start, 0, size - 1)]
             draws = members._sample(keys[1], states.shape).astype(numbers.dtype)
-            if evidence.intervals is not None:
-                low, high = (jnp.asarray(evidence.intervals)[..., n::2] for n in (0, 1))
-                own = members[..., bounded]
+            owners = circuit.structure.choices.owners[start : start + size]
+            if len(places := np.flatnonzero(np.isin(evidence.bounded, owners))):
+                low, high = (jnp.asarray(evidence.intervals)[..., 2 * places + n] for n in (0, 1))
+                own = members[..., bounded := np.array(evidence.bounded)[places]]
                 within = intervals.sample(keys[2], own, low, high, own.batch_shape)
                 draws = draws.at[..., bounded].set(within)
             numbers, start = jnp.where(densities >= start, draws, numbers), start + size

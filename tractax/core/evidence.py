@@ -74,6 +74,8 @@ class Evidence(eqx.Module):
             return f"Evidence(rows={self.shape}, {counted(len(self.domain), 'variable')}{soft})"
         states = np.asarray(self.states)
         found = list(named_values(self.domain, states).items())
+        ends = np.asarray(self.intervals if self.bounded else ()).reshape(-1, 2).tolist()
+        found += zip(map(self.domain.name, self.bounded), ends, strict=True)
         shown = ", ".join(f"{name}={value}" for name, value in found[:12])
         return f"Evidence({shown or 'nothing observed'}{', ...' * (len(found) > 12)}{soft})"
 

@@ -183,6 +183,10 @@ class Fit(eqx.Module, Generic[Model]):
     converged: Bool[Array, "*batch"]
     draws: dict[str, Any] | None = None
 
+    def __repr__(self) -> str:
+        steps = counted(len(self.history), "step")
+        return f"Fit({self.model!r}, {steps}, converged={self.converged})"
+
 
 @partial(jax.jit, static_argnums=2)
 def _columns(array: Array, start: int, size: int) -> Array:

@@ -1,5 +1,6 @@
 """The verbs that take an expectation: of the variables, a formula, a count or a weighting."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,9 @@ from tractax.circuits import queries
 from tractax.circuits.algebra.formulas import Count, Formula
 from tractax.circuits.algebra.tally import terms_of, with_count
 from tractax.circuits.circuit import Circuit
+from tractax.circuits.model import SumProduct
 from tractax.circuits.structures.properties import require_deterministic
+from tractax.circuits.structures.wiring import Wiring
 from tractax.core.arrays import as_floats
 from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.evidence import UNOBSERVED, Evidence, is_known
@@ -58,7 +61,7 @@ def probability(model: Model, formula: Formula, evidence: Any = None) -> Float[A
 def count_distribution(model: Model, count: Count, evidence: Any = None) -> CountDistribution:
     """The distribution of a `tx.circuits.Count`, given each row.
 
-    With `n` terms on a variable each, it costs `marginals` on a circuit up to `n` times the size.
+    With `n` terms on a variable each, it costs `marginals` on a circuit up to `n²` times the size.
     """
     if not isinstance(count, Count):
         raise QueryError(f"a tx.circuits.Count is needed, not {count!r}")
@@ -101,14 +104,23 @@ def log_model_count(
 
     Args:
         circuit: A deterministic circuit over variables of two states, of which the second is true.
+            Weights of its own, such as a PSDD's, are left out.
         positive: The weight `[..., V]` of each variable's being true.
         negative: Likewise of its being false; by default `1 - positive`.
     """
     if not isinstance(circuit, Circuit) or (circuit.domain.cardinalities != 2).any():
         raise QueryError("a model count needs a circuit whose variables all have two states")
     require_deterministic(circuit.structure, "a model count")
+    if not isinstance(circuit.structure, Wiring):
+        raise QueryError("a model count needs a circuit that was written or read from a file")
+    if circuit.parameter_count:
+        plain = dataclasses.replace(circuit.structure, normalised=False)
+        logs = jax.lax.stop_gradient(circuit.model.log_weights())
+        circuit = Circuit(SumProduct(plain, (jnp.where(logs > -jnp.inf, 0, logs),)))
     if positive is None and negative is None:
         return queries.log_partition(circuit, Evidence.of_nothing(circuit.domain))
+    if positive is None:
+        raise QueryError("with negative weights, a model count needs the positive ones too")
     most = 1 if negative is None else float(np.finfo(np.float32).max)
     positive = _literal_weights(positive, "positive", len(circuit.domain), most)
     if negative is not None:

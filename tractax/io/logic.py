@@ -214,11 +214,9 @@ def read_sdd(source: Source, vtree: Source | None) -> Circuit:
 
 
 def read_psdd(source: Source, vtree: Source | None) -> Circuit:
-    # Some writers count nodes that they do not write.
-    tree, lines = (
-        vtree and _read_vtree(vtree),
-        _body(source, "psdd", spare=range(-MAX_EDGES, MAX_EDGES))[1],
-    )
+    # Some writers count nodes that they do not write. A vtree shows if the file is whole.
+    (declared,), lines = _body(source, "psdd", spare=range(-MAX_EDGES, MAX_EDGES))
+    tree = vtree and _read_vtree(vtree)
     named = [
         abs(x)
         for line in lines
@@ -268,7 +266,14 @@ def read_psdd(source: Source, vtree: Source | None) -> Circuit:
             )
         else:
             raise line.error(f"a line of a PSDD starts with L, T or D, not {line.words[0]!r}")
-    return circuit_of(reader.checked(root, is_smooth=True, normalised=True), np.array(weights), ())
+    derived = reader.checked(root, is_smooth=True, normalised=True)
+    elements = sum(int(line.words[3]) for line in lines if line.kind == "D")
+    if not tree and declared not in (len(lines), len(lines) + elements):
+        raise lines[-1].error(
+            f"the header counts {declared:,} nodes, but there are {len(lines):,}; if the file is "
+            "not cut short, give its vtree"
+        )
+    return circuit_of(derived, np.array(weights), ())
 
 
 def read_nnf(source: Source, variables: int | None) -> Circuit:

@@ -32,6 +32,9 @@ _ROUND = 100
 """Steps after which held-out rows are scored, if a pass is longer."""
 _PATIENCE = 5
 """Scores of held-out rows, none better than the best, after which a fit stops."""
+_SWING, _LOST = 15, 0.01
+"""An optimiser has converged after so many passes without a better objective, if it is then within
+so many nats of its best for each value."""
 _KEPT_NUMBERS = 2**25
 """The draws of a chain are thinned to about so many numbers."""
 _QUIET_SECONDS = 2
@@ -188,6 +191,7 @@ def _run(key: PRNGKeyArray, source: _Source, options: Options) -> Fit:
             jnp.asarray(_is_stationary(history)),
             jax.tree.map(jnp.asarray, dict(stacked)),
         )
+    subject.require_sound(state.model)
     return Fit(judge.best(state), jnp.asarray(history), jnp.asarray(converged))
 
 
@@ -220,6 +224,11 @@ class _Judge:
         self.values, self.recent = self.values + values, [*self.recent[-2:], state.model]
         self.levels.append(np.mean(objectives) if self.method._stochastic else objectives[-1])
         rounding = np.finfo(jnp.result_type(float)).eps * abs(self.levels[-1])
+        if self.method._swings:
+            gain = max(self.levels[-_SWING:]) - max(self.levels[:-_SWING], default=-np.inf)
+            is_lost = self.levels[-1] < max(self.levels) - _LOST * self.values
+            is_flat = gain <= self.tolerance * self.values + rounding
+            return bool(self.tolerance > 0 and is_flat and not is_lost)
         gains = np.diff(self.levels[-3:])
         if not self.method._stochastic and (gains < -1000 * rounding).any():
             return False  # an objective that should rise has been lost in rounding

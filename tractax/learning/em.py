@@ -25,8 +25,9 @@ class EM(Method):
 
     Attributes:
         pseudocount: For a circuit, what is added to each flow. A numeric leaf gets a hundredth as
-            many rows that are like its whole column. The default is 0.1; but in a layered circuit a
-            sum gets 0.3 in all, and a table's are shared out like its states. Blocks have priors.
+            many rows like its column; a normal, only to keep its width above zero. The default is
+            0.1; but in a layered circuit a sum gets 0.3 in all, and a table's are shared out like
+            its states. Blocks have priors.
     """
 
     pseudocount: float | None = eqx.field(static=True, default=None, kw_only=True)

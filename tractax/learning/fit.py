@@ -25,6 +25,7 @@ from tractax.learning.batching import is_stream
 from tractax.learning.circuits.methods import CircuitMethod, Descent, FlowEM, StochasticEM
 from tractax.learning.em import EM
 from tractax.learning.subjects import Circuits, evidence_of
+from tractax.learning.tables.table import require_counts
 
 Model = TypeVar("Model", bound=Family | blocks.Model | Circuit)
 
@@ -74,7 +75,8 @@ def fit(
         batch_size: The most rows in a step of `SVI` (512, or 256 documents) or `Memoised`.
         passes: The most passes over the data: 100 in batches, and otherwise 1,000 steps.
         tolerance: The fit has converged when two passes running gain less than this many nats for
-            each number or word of the data: 1e-6, or 1e-4 for `SVI`. Zero turns the rule off.
+            each number or word of the data: 1e-6, or 1e-4 for `SVI`. An optimiser has
+            fifteen passes to gain that. Zero turns the rule off.
         progress: Whether to show a bar once the steps have taken two seconds.
 
     Raises:
@@ -119,6 +121,8 @@ def _fit_circuit(
     if isinstance(method, CircuitMethod):
         return driver.fit(model, data, key, method, options)
     full: FlowEM = (method or EM())._for_circuits()
+    if full.smooths and options.weights is not None and is_known(options.weights):
+        require_counts(fitting.read_weights(options.weights, float))
     if options.batch_size is not None or is_stream(data) or not is_known(data):
         return driver.fit(model, data, key, StochasticEM(pseudocount=full.pseudocount), options)
     data = evidence_of(model, subject.columns(data))

@@ -1,9 +1,9 @@
 """What the fitting loop asks of a model: to read rows, score them, and say what went wrong."""
 
 import abc
-from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -20,6 +20,9 @@ from tractax.inference.lowering import is_written
 from tractax.inference.variational.faults import explain, refuse_data
 from tractax.inference.variational.queries import row_scores
 from tractax.inference.verbs import log_prob
+from tractax.learning.tables.table import as_rows
+
+_DIVERGED = "the circuit's parameters are not finite; an optimiser's steps may be too long"
 
 
 class Subject(abc.ABC):
@@ -46,6 +49,9 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
         """Raise the cause of an objective that is not finite."""
+
+    def require_sound(self, model: Any) -> None:  # noqa: B027
+        """Raise if the last step failed, which no objective has yet shown."""
 
     def creeps(self, *models: Any) -> bool:
         """Whether three models running are still far from where they are heading."""
@@ -120,6 +126,7 @@ class Circuits(Subject):
 
     def score(self, model: Circuit, batch: Batch) -> float:
         """A row that the circuit rules out says nothing of which parameters are better."""
+        self.require_sound(model)
         scores = np.asarray(self.scores(model, batch), float)
         return float(scores[np.isfinite(scores)].sum())
 
@@ -133,18 +140,11 @@ class Circuits(Subject):
             raise EvidenceError(
                 f"{shown} is on the edge of a leaf's support, where its density has no bound"
             )
-        raise ModelError(
-            "the circuit's parameters are not finite; an optimiser's steps may be too long"
-        )
+        raise ModelError(_DIVERGED)
 
-
-def as_rows(data: Any) -> Any:
-    """In a dict of columns, a list is rows; in evidence it would be a set of states."""
-    if not isinstance(data, Mapping):
-        return data
-    return {
-        name: np.array(x, object) if isinstance(x, list | tuple) else x for name, x in data.items()
-    }
+    def require_sound(self, model: Circuit) -> None:
+        if not all(np.max(x, initial=0) < np.inf for x in jax.device_get(jax.tree.leaves(model))):
+            raise ModelError(_DIVERGED)
 
 
 def evidence_of(circuit: Circuit, columns: Columns) -> Evidence:

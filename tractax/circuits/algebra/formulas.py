@@ -5,6 +5,7 @@ them, `or` any but none, and `not` none.
 """
 
 import dataclasses
+import hashlib
 import operator
 from collections.abc import Callable, Iterable
 from functools import partialmethod, reduce
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tractax.circuits.structures.wiring import Scope
-from tractax.core.errors import QueryError, TooLarge
+from tractax.core.errors import QueryError, TooLarge, counted
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.labels import state_index
 from tractax.core.variables import Domain, Name
@@ -74,16 +75,25 @@ Terms = tuple[tuple[int, Formula], ...]
 class _Test(Formula):
     """Whether a count takes an allowed value. Bit `n` of `allowed` is for its `n`th least."""
 
-    terms: Terms
+    terms: Terms = dataclasses.field(compare=False)
     allowed: int
     connective: str | None = None
     depth: int = dataclasses.field(init=False)
+    digest: bytes = dataclasses.field(init=False)  # to compare the terms would revisit shared ones
 
     def __post_init__(self) -> None:
         depth = 1 + max((part.depth for _, part in self.terms), default=0)
         if depth > MAX_DEPTH:
             raise TooLarge(f"a formula may be nested {MAX_DEPTH} deep")
         object.__setattr__(self, "depth", depth)
+        parts = [
+            (sign, getattr(part, "digest", part), hex(getattr(part, "allowed", 0)))
+            for sign, part in self.terms
+        ]
+        object.__setattr__(self, "digest", hashlib.sha256(repr(parts).encode()).digest())
+
+    def __repr__(self) -> str:
+        return f"Formula({self.connective or 'a count'} of {counted(len(self.terms), 'part')})"
 
 
 def _chained(connective: str, first: Formula, second: Formula) -> Formula:
@@ -127,9 +137,11 @@ class Count:
         low, high = _range(self.terms)
         return np.arange(low, high + 1)
 
-    def _with(self, sign: int, other: "Count") -> "Count":
+    def _with(self, sign: int, other: Any) -> "Count":
         if not isinstance(other, Count):
-            return NotImplemented
+            raise QueryError(
+                f"a Count adds to another; move {other!r} to the comparison's other side"
+            )
         joined = Count()
         joined.terms = self.terms + tuple((sign * own, part) for own, part in other.terms)
         return joined
@@ -139,6 +151,12 @@ class Count:
 
     def __sub__(self, other: "Count") -> "Count":
         return self._with(-1, other)
+
+    def __radd__(self, other: Any) -> "Count":
+        return self if isinstance(other, int) and not other else self._with(1, other)  # for `sum`
+
+    def __rsub__(self, other: Any) -> "Count":
+        return Count() - self + other
 
     def _compared(self, relation: Callable[[Any, Any], Any], other: "Count | float") -> Formula:
         count, bound = (self - other, 0) if isinstance(other, Count) else (self, other)

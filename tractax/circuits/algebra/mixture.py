@@ -9,9 +9,8 @@ from jaxtyping import Array, Float
 
 from tractax.circuits import queries
 from tractax.circuits.algebra.operands import Model, as_circuit, circuit_of, operand
-from tractax.circuits.builder import read_weights
 from tractax.circuits.circuit import Circuit
-from tractax.circuits.model import SumProduct, bank_numbers, gathered
+from tractax.circuits.model import SumProduct, bank_numbers, gathered, log_weights
 from tractax.circuits.structures.assembly import Assembly
 from tractax.circuits.structures.choices import Choices
 from tractax.circuits.structures.regions import Regions
@@ -33,7 +32,7 @@ def mixture(models: Sequence[Model], weights: Any = None) -> Circuit:
         circuits[0].domain.joined(circuit.domain)
         if odd := circuit.domain.index_of.keys() ^ circuits[0].domain.index_of.keys():
             raise ModelError(f"only some of the mixture's circuits have {listing(sorted(odd))}")
-    logs = read_weights(weights, len(circuits), "the mixture", normalised=True)
+    logs = log_weights(weights, len(circuits), normalised=True)
     if is_known(logs):
         circuits, logs = (
             [c for c, x in zip(circuits, logs, strict=True) if x > -np.inf],

@@ -59,6 +59,8 @@ def product(first: Model, second: Model) -> Circuit:
     )
     products = [_product_of(p, q) for p, q in _by_family(families, pairs)]
     constants = [constant for _, constant in products]
+    for family, _ in (own for own in products if is_known(own[1]) and np.isnan(own[1]).any()):
+        raise QueryError(f"the product of two of the {family._name} leaves has no finite integral")
     weights = jnp.concatenate([ours.weights, theirs.weights, *constants])
     return circuit_of(derived, weights, [*families, *(family for family, _ in products)])
 

@@ -1,12 +1,12 @@
 """The properties that make questions tractable. Each check gives the first flaw that it finds."""
 
 import itertools
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from tractax.circuits.structures.pairing import Factors, step
 from tractax.circuits.structures.regions import Regions
+from tractax.circuits.structures.support import Supports
 from tractax.circuits.structures.wiring import (
     LEAF,
     OR,
@@ -16,7 +16,6 @@ from tractax.circuits.structures.wiring import (
     Wiring,
     named,
     scope_of,
-    variables_in,
 )
 from tractax.core.errors import MissingProperty
 from tractax.core.recursion import Recursion, memoised
@@ -88,18 +87,15 @@ def require_deterministic(structure: object, purpose: str) -> None:
 
 @lru_cache(maxsize=32)
 def not_deterministic(wiring: Wiring, within: Scope = -1, among: Scope = -1) -> Flaw | None:
-    """The first of `overlapping_sums`."""
-    if wiring.known_deterministic and within == -1:
-        return None
-    return not_decomposable(wiring) or next(overlapping_sums(wiring, within, among), None)
-
-
-def overlapping_sums(wiring: Wiring, within: Scope = -1, among: Scope = -1) -> Iterator[Flaw]:
-    """Sums of which two terms allow one state of the variables `within`.
+    """No two terms of a sum may allow one state of the variables `within`.
 
     Only sums that have a variable `among` these count. Weights are taken to be positive.
     """
-    nodes, supports = wiring.nodes, _Supports(wiring, within)
+    if wiring.known_deterministic and within == -1:
+        return None
+    if flaw := not_decomposable(wiring):
+        return flaw
+    nodes, supports = wiring.nodes, Supports(wiring, within)
     steps = itertools.count(-_PATIENCE - 4 * len(wiring.parts))
 
     def meet(first: Factors, second: Factors) -> Recursion[bool | None]:
@@ -120,6 +116,7 @@ def overlapping_sums(wiring: Wiring, within: Scope = -1, among: Scope = -1) -> I
             kind in (LEAF, PRODUCT)
             or terms in done
             or not (among == -1 or nodes.scopes[node] & among)
+            or supports.are_told_apart(terms)
         ):
             continue
         answers = (meets((a,), (b,)) for a, b in itertools.combinations(terms, 2))
@@ -128,39 +125,8 @@ def overlapping_sums(wiring: Wiring, within: Scope = -1, among: Scope = -1) -> I
             continue
         problem = "has two terms that " + ("allow" if found else "may allow") + " the same state"
         name = "determinism" if within == -1 else "marginal determinism"
-        yield _flaw(wiring, name, node, problem)._replace(is_certain=bool(found))
-
-
-class _Supports:
-    """The states that each node allows, variable by variable, which mostly tells terms apart.
-
-    A variable has a bit for each state and a spare one. Adding ones to the former carries into the
-    latter unless all are zero. A variable that a node lacks is allowed every state.
-    """
-
-    def __init__(self, wiring: Wiring, within: Scope) -> None:
-        nodes, domain = wiring.nodes, wiring.domain
-        used = [v for v in variables_in(nodes.scopes[-1] & within) if not domain.numeric[v]]
-        sizes = domain.cardinalities[used].tolist()
-        starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
-        first = dict(zip(used, starts, strict=False))
-        fields = {v: (1 << size) - 1 << first[v] for v, size in zip(used, sizes, strict=True)}
-        self.ones = sum(fields.values())
-        self.spare = self.ones ^ (1 << starts[-1]) - 1
-        self.allowed: list[int] = []
-        for node, (kind, own) in enumerate(zip(nodes.kinds, nodes.children, strict=True)):
-            allowed = self.ones if kind in (LEAF, PRODUCT) else 0
-            if kind == LEAF and (leaf := nodes.leaves[node])[0] in fields:
-                allowed ^= fields[leaf[0]] ^ 1 << first[leaf[0]] + leaf[1]
-            for child in map(self.allowed.__getitem__, own):
-                allowed = allowed & child if kind == PRODUCT else allowed | child
-            self.allowed.append(self.ones if allowed == self.ones else allowed)
-
-    def are_apart(self, first: Factors, second: Factors) -> bool:
-        common = self.ones
-        for node in first + second:
-            common &= self.allowed[node]
-        return (common + self.ones) & self.spare != self.spare
+        return _flaw(wiring, name, node, problem)._replace(is_certain=bool(found))
+    return None
 
 
 def crossing(first: frozenset[Scope], second: frozenset[Scope]) -> tuple[Scope, Scope] | None:

@@ -79,6 +79,7 @@ class Method(eqx.Module):
     _stochastic: ClassVar[bool] = False
     """Whether its objective is an estimate from those rows."""
     _draws: ClassVar[bool] = False
+    _swings: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         require_count(self.sweeps, "sweeps")

@@ -18,25 +18,31 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from tractax.blocks.data import Batch, packed, weights_for
+from tractax.blocks.data import Batch, packed
 from tractax.circuits.algebra.mixture import mixture
 from tractax.circuits.circuit import Circuit
 from tractax.core.arrays import Indices
 from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.results import Fit
-from tractax.learning.circuits.layered import generator_of, hidden_tree, strengths_of
+from tractax.learning.circuits.layered import (
+    ROWS_FOR_A_TREE,
+    generator_of,
+    hidden_tree,
+    strengths_of,
+)
 from tractax.learning.circuits.methods import StochasticEM
 from tractax.learning.fit import fit
 from tractax.learning.subjects import Circuits
-from tractax.learning.tables import Table, read_table
+from tractax.learning.tables.reading import read_table
+from tractax.learning.tables.table import Table
 
 _WORK, _TREES = 5e10, 8
 """The budget at an effort of one. A core does about 2e8 of its units in a second."""
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _ROUND = 64
-"""The steps between two scores of the held-out rows."""
+"""The steps of a pass, after which the held-out rows are scored."""
 _FEW_ROUNDS, _MOST_ROUNDS = 10, 40
-_MOST_HELD_OUT = 4096
+_MOST_HELD_OUT, _MOST_COPIES = 4096, 2**22
 
 
 def learn_circuit(
@@ -70,7 +76,7 @@ def learn_circuit(
         generator_of(jax.random.key(0) if key is None else key),
         math.ceil(_TREES * effort),
     )
-    grower = _Grower(read_table(table, variables, valid), valid, weights, _WORK * effort)
+    grower = _Grower(read_table(table, variables, valid, weights=weights), valid, _WORK * effort)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _TREES))
     bar = tqdm(desc="learn_circuit", unit=" trees", delay=2, leave=False, disable=not progress)
 
@@ -103,12 +109,14 @@ class _Tree(NamedTuple):
 class _Grower:
     """Trains one tree at a time, in any thread."""
 
-    def __init__(self, table: Table, valid: Any, weights: Any, budget: float) -> None:
-        given = weights_for({"": table.states}, weights)
-        self.weights = np.ones(len(table.states)) if given is None else np.asarray(given, float)
-        self.rows = np.random.default_rng(0).permutation(np.flatnonzero(self.weights))
+    def __init__(self, table: Table, valid: Any, budget: float) -> None:
+        # Rows come as often as they count, so that a heavy one is partly held out.
+        self.rows = np.random.default_rng(0).permutation(
+            table.spread(len(table.states) + _MOST_COPIES)
+        )
         if len(self.rows) < 2:
             raise EvidenceError("learning a circuit needs at least two rows")
+        self.weight = table.weights.sum() / len(self.rows)
         self.table, self.valid = table, None
         if valid is not None:
             states = table.rows_of(valid)
@@ -118,12 +126,12 @@ class _Grower:
 
     def first_widths(self) -> list[int]:
         """The two to try: as many states as the rows can tell apart, if the budget allows."""
-        fitting = [n for n in _WIDTHS if n <= math.sqrt(self.weights.sum()) / 2]
+        fitting = [n for n in _WIDTHS if n <= math.sqrt(self.weight * len(self.rows)) / 2]
         affordable = [n for n in fitting if self._rounds(n) >= _FEW_ROUNDS]
         return list(_WIDTHS[: max(2, len(affordable))][-2:])
 
     def _size(self, width: int) -> int:
-        """Of a batch: the rows that `StochasticEM` remembers at first, about."""
+        """Of a batch: a little under the rows that `StochasticEM` remembers at first."""
         domain = self.table.domain
         weights = width * (width + domain.state_count / len(domain))
         return int(np.clip(2 ** round(math.log2(weights / 8)), 128, 1024))
@@ -142,9 +150,11 @@ class _Grower:
         with jax.enable_x64(self.has_doubles):
             count = 0 if self.valid else min(-(-len(self.rows) // 10), _MOST_HELD_OUT)
             held, rows = np.split(np.roll(self.rows, split * count), [count])
-            valid, chances = self.valid or self._batch(held), self.weights[rows]
-            resample = self.table.states[random.choice(rows, len(rows), p=chances / chances.sum())]
-            strengths = strengths_of(self.table._replace(states=resample))
+            valid, resample = (
+                self.valid or self._batch(held),
+                random.choice(rows, min(len(rows), ROWS_FOR_A_TREE)),
+            )
+            strengths = strengths_of(self.table.taken(resample))
             circuit = hidden_tree(random, self.table, strengths, width)
             batches = self._shuffled(rows, min(self._size(width), len(rows)), random)
             found = fit(
@@ -161,7 +171,11 @@ class _Grower:
         return _Tree(found.model, score, work, bool(found.converged))
 
     def _batch(self, rows: Indices) -> Batch:
-        return packed({"states": self.table.states[rows]}, (), self.weights[rows])
+        return packed(
+            {"states": self.table.states[rows]},
+            (),
+            np.full(len(rows), self.weight, jnp.result_type(float)),
+        )
 
     def _shuffled(self, rows: Indices, size: int, random: np.random.Generator) -> Iterator[Batch]:
         while True:

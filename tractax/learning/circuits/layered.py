@@ -20,13 +20,14 @@ from tractax.core.arrays import starts_of
 from tractax.core.errors import ModelError, TooLarge, require_count
 from tractax.core.recursion import Recursion, memoised
 from tractax.learning.circuits import leaves
-from tractax.learning.dependence import heaviest_tree, mutual_informations
-from tractax.learning.tables import Table, read_table
+from tractax.learning.tables.dependence import heaviest_tree, mutual_informations
+from tractax.learning.tables.reading import read_table
+from tractax.learning.tables.table import Table
 
 Layer = Literal["cp", "tucker"]
 
 MAX_PARAMETERS = 2**29
-_ROWS_FOR_A_TREE = 2**15
+ROWS_FOR_A_TREE = 2**15
 
 
 def hidden_chow_liu(
@@ -47,14 +48,11 @@ def hidden_chow_liu(
     return hidden_tree(generator_of(key), table, strengths_of(table), hidden)
 
 
-def strengths_of(table: Table, weights: Any = None) -> Float[np.ndarray, "V V"]:
+def strengths_of(table: Table) -> Float[np.ndarray, "V V"]:
     """Mutual informations of coarse columns: with many classes they would mostly measure noise."""
-    rows = np.linspace(0, len(table.states) - 1, min(len(table.states), _ROWS_FOR_A_TREE)).astype(
-        int
-    )
+    rows = table.spread(ROWS_FOR_A_TREE)
     classes = int(np.clip(math.sqrt(len(rows) / 20), 3, 8))
-    codes = table._replace(states=table.states[rows]).codes(classes)
-    return mutual_informations(codes, None if weights is None else weights[rows])
+    return mutual_informations(table.taken(rows).codes(classes))
 
 
 def hidden_tree(
@@ -231,12 +229,11 @@ class _Graph:
         return region
 
     def circuit(self, random: np.random.Generator) -> Circuit:
-        (domain, states, _), width, variables = self.table, self.width, np.array(self.variables)
+        domain, width, variables = self.table.domain, self.width, np.array(self.variables)
         sizes, is_density = domain.cardinalities[variables], domain.numeric[variables]
         owners = variables[is_density].repeat(width)
-        families, _, order = leaves.near(
-            self.table, owners, states[random.integers(len(states), size=len(owners)), owners]
-        )
+        anchors = random.choice(self.table.spread(ROWS_FOR_A_TREE), len(owners))
+        families, _, order = leaves.near(self.table, owners, self.table.states[anchors, owners])
         starts = starts_of(sizes)[:-1]
         starts[is_density] = np.argsort(order)[::width]
         regions = Regions.of(

@@ -5,6 +5,7 @@ A leaf with a location takes its statistics about that, so data far from zero co
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +19,13 @@ from tractax.expfam.distribution import compiled
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.image import Image, source_of
 from tractax.expfam.numerics.basics import select
+from tractax.expfam.optimisation.unconstrained import Unconstrained
 from tractax.expfam.values import supported
-from tractax.learning.tables import Table
+from tractax.learning.tables.table import Table
 
+_ROWS_FOR_A_COLUMN = 2**14
 PRIOR_SHARE = 0.01
-"""A numeric leaf's prior is rows like its whole column: this many for each unit of pseudocount."""
+"""A numeric leaf's prior is rows like its column: this many for each unit of pseudocount."""
 
 
 def statistics(family: Any, values: Float[Any, "*rows leaves"]) -> Statistics:
@@ -30,32 +33,60 @@ def statistics(family: Any, values: Float[Any, "*rows leaves"]) -> Statistics:
     values = supported(family, values)[1]
     if family._location is None:
         return family._statistics(values)
-    centre = family.loc
-    source = family._backward(values) if isinstance(family, Image) else values
-    return source_of(family)._statistics(source - centre)
+    return source_of(family)._statistics(_of_source(family, values) - family.loc)
 
 
-def _about(family: Any, member: Any) -> Family:
-    return member if family._location is None else member._shifted(family.loc)
+def recentred(sums: Any, counts: Array, source: Any, target: Any) -> Statistics:
+    """Sums of the `statistics` of some leaves, as those of others."""
+    if source._location is None:
+        return sums
+    step = source.loc - target.loc
+    return sums[0] + counts * step, sums[1] + step * (2 * sums[0] + counts * step)
+
+
+def _of_source(family: Family, values: Array) -> Array:
+    return family._backward(values) if isinstance(family, Image) else values
+
+
+def _with(family: Any, loc: Array, scale: Array) -> Family:
+    return family._mapped(lambda name, _: loc if name == "loc" else scale)
+
+
+def units_of(bank: Unconstrained, family: Any) -> Unconstrained:
+    """A natural size for a step in each of its parameters."""
+    ones = jax.tree.map(jnp.ones_like, bank)
+    return (
+        ones if family._location is None else eqx.tree_at(lambda x: x._raw.loc, ones, family.scale)
+    )
+
+
+def prior_of(leaf: Any, column: Any) -> Family:
+    """A normal's is on its width alone. Pulling it to a distant centre would make it wide."""
+    return column if leaf._location is None else _with(column, leaf.loc, column.scale)
 
 
 def matched(
-    family: Any, sums: Statistics, counts: Array, *priors: tuple[Array | float, Family]
+    family: Any, sums: Statistics, counts: Array, kept: Any, column: Any, pseudocount: Any
 ) -> Family:
-    """The leaves for these sums of `statistics`, and so many rows like each prior.
+    """The leaves for these sums of `statistics`, `kept` rows like themselves, and the prior.
 
     A leaf for which they have no maximum stays as it is.
     """
+    counts = counts + kept
+    if family._location is None:
 
-    def scaled(statistics: Statistics, factor: Any) -> Statistics:
-        return jax.tree.map(lambda x: (x.T * factor).T, statistics)
+        def mean(total: Array, old: Array, prior: Array) -> Array:
+            return ((total.T + old.T * kept + prior.T * pseudocount) / (counts + pseudocount)).T
 
-    for count, prior in priors:
-        sums = jax.tree.map(jnp.add, sums, scaled(_about(family, prior)._mean_parameters(), count))
-        counts = counts + count
-    best = family._from_mean(scaled(sums, 1 / counts), **family._known())
-    best = best if family._location is None else best._shifted(-family.loc)
-    return _if_valid(best, family)
+        means = jax.tree.map(mean, sums, family._mean_parameters(), column._mean_parameters())
+        return _if_valid(family._from_mean(means, **family._known()), family)
+    step = sums[0] / jnp.where(counts > 0, counts, 1)
+    # After a long step the difference is all rounding, and the next step finds the width.
+    squares = jnp.maximum(sums[1] - step * sums[0], jnp.finfo(step.dtype).eps * sums[1])
+    squares += kept * family.scale**2 + pseudocount * column.scale**2
+    return _if_valid(
+        _with(family, family.loc + step, jnp.sqrt(squares / (counts + pseudocount))), family
+    )
 
 
 def _if_valid(found: Family, otherwise: Family) -> Family:
@@ -68,9 +99,24 @@ def _if_valid(found: Family, otherwise: Family) -> Family:
 
 
 @compiled
-def of_columns(family: Family, values: Float[Any, "rows columns"], weights: Array | None) -> Family:
-    """For each column, the most likely member; or the one given, if there is none."""
-    return _if_valid(fitting._fit(family, values, weights, False, frozenset())[0].model, family)
+def of_columns(family: Any, values: Float[Any, "rows columns"], weights: Array | None) -> Family:
+    """For each column, the most likely member; or the one given, if there is none.
+
+    A normal is at most as wide as its values' spacing shows, which neither outliers nor the
+    distances between clusters change: `n` normal draws are typically `2.3 / n` deviations apart.
+    """
+    best: Any = fitting._fit(family, values, weights, False, frozenset())[0].model
+    if family._location is None:
+        return _if_valid(best, family)
+    gaps = jnp.diff(jnp.sort(_of_source(family, values), axis=0), axis=0, prepend=jnp.nan)
+    distinct = (gaps > 0).sum(axis=0) + 1
+    middle = (distinct - 2).clip(0)[None] // 2
+    typical = jnp.take_along_axis(jnp.sort(jnp.where(gaps > 0, gaps, jnp.inf), axis=0), middle, 0)[
+        0
+    ]
+    scale = jnp.where(distinct > 1, jnp.fmin(best.scale, distinct * typical / 2.3), family.scale)
+    loc = jnp.where(distinct > 1, best.loc, jnp.nanmax(_of_source(family, values), axis=0))
+    return _if_valid(_with(family, loc, scale), family)
 
 
 def near(
@@ -90,8 +136,9 @@ def near(
         values = table.states[:, own].astype(jnp.result_type(float))
         _require_supported(table, family, own, values)
         order.append(np.flatnonzero(np.isin(owners, own)))
-        columns.append(of_columns(family, values, None)[np.searchsorted(own, owners[order[-1]])])
-        leaves.append(_drawn_to(columns[-1], anchors[order[-1]].astype(values.dtype)))
+        sample = values[table.spread(_ROWS_FOR_A_COLUMN)]
+        columns.append(of_columns(family, sample, None)[np.searchsorted(own, owners[order[-1]])])
+        leaves.append(drawn_to(columns[-1], anchors[order[-1]].astype(values.dtype), 1.0))
     return leaves, columns, np.concatenate(order)
 
 
@@ -108,7 +155,14 @@ def _require_supported(
 
 
 @compiled
-def _drawn_to(column: Any, anchors: Float[Any, " leaves"]) -> Family:
-    counts = 1.0 - jnp.isnan(anchors)
-    sums = jax.tree.map(lambda x: (x.T * counts).T, statistics(column, anchors))
-    return matched(column, sums, counts, (1.0, column))
+def drawn_to(family: Any, anchors: Float[Any, " leaves"], pull: float) -> Family:
+    """As if each leaf were one row, and its anchor `pull` more. A normal first comes near it."""
+    if family._location is not None:
+        own, reach = _of_source(family, anchors), 4 * family.scale
+        nearer = jnp.where(
+            jnp.isnan(own) | (pull == 0), family.loc, family.loc.clip(own - reach, own + reach)
+        )
+        family = _with(family, nearer, family.scale)
+    counts = pull * (1.0 - jnp.isnan(anchors))
+    sums = jax.tree.map(lambda x: (x.T * counts).T, statistics(family, anchors))
+    return matched(family, sums, counts, 1.0, family, 0.0)

@@ -40,12 +40,18 @@ PSEUDOCOUNT = 0.1
 _PARTS = ("weights", "densities")
 
 
+def require_pseudocount(pseudocount: float) -> None:
+    if not 0 <= pseudocount < np.inf:
+        raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
+
+
 class CircuitMethod(eqx.Module):
     """A pair of pure functions, which run under `jit`, `vmap` and `scan`."""
 
     _batched: ClassVar[bool] = True
     _stochastic: ClassVar[bool] = True
     _draws: ClassVar[bool] = False
+    _swings: ClassVar[bool] = False
 
     def init(
         self, key: PRNGKeyArray, model: Circuit, batch: Any, *, fixed: str | Iterable[str] = ()
@@ -182,8 +188,7 @@ class FlowEM(CircuitMethod):
 
     def __init__(self, pseudocount: float | None = None) -> None:
         least = PSEUDOCOUNT if pseudocount is None else pseudocount if is_known(pseudocount) else 0
-        if not 0 <= least < np.inf:
-            raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
+        require_pseudocount(least)
         self.pseudocount = None if pseudocount is None else pseudocount * 1.0
         self.smooths = bool(least > 0)
 
@@ -210,7 +215,8 @@ class FlowEM(CircuitMethod):
     def _step(self, state: State, batch: Batch) -> tuple[SumProduct, Any, Array]:
         model, found, priors = state.model.model, expected(state.model, batch), state.memory
         log_prior = sum(x.sum() for x in map(numeric.weighted, priors.weights, model.log_arrays()))
-        for divergences in map(families.kl, priors.families, model.families):
+        for leaf, column in zip(model.families, priors.families, strict=True):
+            divergences = families.kl(leaves.prior_of(leaf, column), leaf)
             log_prior -= numeric.weighted(leaves.PRIOR_SHARE * self._even, divergences).sum()
         moved = self._moved(_Average(model, found.counts), priors, found, None)
         return moved.model, priors, found.log_likelihood + log_prior
@@ -229,7 +235,7 @@ class FlowEM(CircuitMethod):
         for n, (bank, family) in enumerate(zip(model.banks, model.families, strict=True)):
             kept, prior = (1 - new) * old.counts[n], new * leaves.PRIOR_SHARE * self._even
             sums, count = jax.tree.map(lambda x: new * x, (found.sums[n], found.counts[n]))
-            best = leaves.matched(family, sums, count, (kept, family), (prior, priors.families[n]))
+            best = leaves.matched(family, sums, count, kept, priors.families[n], prior)
             banks.append(following(bank, best))
             counts.append(kept + prior + count)
         return _Average(SumProduct(model.structure, tuple(logits), tuple(banks)), counts)
@@ -310,11 +316,13 @@ class StochasticEM(FlowEM):
         found = expected(Circuit(recent.model), batch)
         found = jax.tree.map(lambda x: x * (self.rows / batch.size), found)
         counted = self._counting(recent.model, priors, found, state.step == 0)
+        parts = found.sums, found.counts, recent.model.families, state.model.model.families
+        for_whole = found._replace(sums=list(map(leaves.recentred, *parts)))
         rate = self._rate(state, batch.rows) * batch.size / batch.rows
         recent = self._moved(counted(recent), priors, found, rate)
         recent = recent._replace(model=_holding_fixed(state, recent.model))
         slower = jnp.minimum(rate, 6 / (6 + state.step))
-        whole = self._moved(counted(_Average(state.model.model, counts)), priors, found, slower)
+        whole = self._moved(counted(_Average(state.model.model, counts)), priors, for_whole, slower)
         return whole.model, _Memory(priors, recent, whole.counts), found.log_likelihood
 
     def _counting(
@@ -341,17 +349,24 @@ class StochasticEM(FlowEM):
 class Descent(CircuitMethod):
     """Steps of an Optax optimiser on the mean negative log likelihood of each batch.
 
+    A normal leaf's location moves in units of its first scale, so that a step suits any column.
     `info.objective` is the batch's log likelihood, times `rows` over its size if `rows` is known.
     """
 
     optimiser: optax.GradientTransformation = eqx.field(static=True)
     rows: Any = None
+    _swings: ClassVar[bool] = True
 
     def _told(self, rows: int) -> Any:
         return self if self.rows is not None else Descent(self.optimiser, float(rows))
 
     def _init(self, state: State, batch: Batch) -> State:
-        memory = self.optimiser.init(state.model.model)
+        model = state.model.model
+        banks = tuple(map(leaves.units_of, model.banks, model.families))
+        units = SumProduct(
+            model.structure, tuple(jnp.ones((), x.dtype) for x in model.logits), banks
+        )
+        memory = units, self.optimiser.init(jax.tree.map(jnp.divide, model, units))
         return State(state.model, state.step, state.key, memory, state.free)
 
     def _step(self, state: State, batch: Batch) -> tuple[Any, Any, Array]:
@@ -360,10 +375,18 @@ class Descent(CircuitMethod):
         def loss(model: SumProduct) -> Array:
             return -Circuits.scores(Circuit(model), batch).sum() / total
 
+        def scaled(tree: Any) -> Any:
+            return jax.tree.map(jnp.multiply, tree, units)
+
+        units, memory = state.memory
         value, gradient = jax.value_and_grad(loss)(model := state.model.model)
-        optimiser = optax.with_extra_args_support(self.optimiser)
-        updates, memory = optimiser.update(
-            gradient, state.memory, model, value=value, grad=gradient, value_fn=loss
+        updates, memory = optax.with_extra_args_support(self.optimiser).update(
+            gradient := scaled(gradient),
+            memory,
+            jax.tree.map(jnp.divide, model, units),
+            value=value,
+            grad=gradient,
+            value_fn=lambda point: loss(scaled(point)),
         )
         scale = 1 if self.rows is None else self.rows / batch.size
-        return optax.apply_updates(model, updates), memory, -value * total * scale
+        return optax.apply_updates(model, scaled(updates)), (units, memory), -value * total * scale

@@ -1,7 +1,10 @@
 """Pruning a circuit by its flows, and growing it again (Dang, Liu and Van den Broeck 2022)."""
 
+import itertools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -10,12 +13,14 @@ from tractax.circuits.algebra.rewriting import node_by_node, normalise
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.model import bank_numbers
 from tractax.circuits.structures.assembly import Assembly, Node
-from tractax.circuits.structures.properties import overlapping_sums
+from tractax.circuits.structures.support import Supports
 from tractax.circuits.structures.wiring import LEAF, PRODUCT, SUM
 from tractax.core.arrays import run_of, starts_of
 from tractax.core.errors import QueryError
 from tractax.expfam.distribution import compiled
+from tractax.inference.verbs import sample
 from tractax.learning.circuits.layered import generator_of
+from tractax.learning.circuits.leaves import drawn_to
 from tractax.learning.circuits.methods import expected
 from tractax.learning.subjects import Circuits
 
@@ -25,8 +30,8 @@ _expected = compiled(expected)
 def prune(circuit: Circuit, data: Any, fraction: float = 0.5, *, weights: Any = None) -> Circuit:
     """The circuit, normalised, without that fraction of its edges through which least data flows.
 
-    Every sum keeps an edge. One whose terms exclude each other, as a table's do, keeps all and is
-    not counted: cutting one would make states impossible. The result is held node by node.
+    Every categorical state stays possible: an edge counts only if a busier one of its sum allows
+    all that it does. The result is held node by node, and needs `tx.fit` again.
     """
     if not 0 <= fraction < 1:
         raise QueryError(f"fraction must be at least 0 and less than 1, not {fraction!r}")
@@ -34,11 +39,13 @@ def prune(circuit: Circuit, data: Any, fraction: float = 0.5, *, weights: Any = 
     model: Any = circuit.model
     wiring, (runs,) = model.structure, model.structure.runs
     flows = np.asarray(_expected(circuit, Circuits(circuit).read(data, weights)).flows[0])
-    owners, sums = run_of(runs), np.flatnonzero(wiring.kinds == SUM)
-    is_open = np.isin(sums, [flaw.node for flaw in overlapping_sums(wiring)])[owners]
-    count = int(fraction * is_open.sum())
-    is_open[np.lexsort([-flows, owners])[starts_of(runs)[:-1]]] = False
-    candidates = np.flatnonzero(is_open)
+    order, supports, spare = np.lexsort([-flows, run_of(runs)]), Supports(wiring), []
+    terms = wiring.parts[np.repeat(wiring.kinds == SUM, wiring.arities)][order]
+    for start, end in itertools.pairwise(starts_of(runs)):
+        spare += supports.spare_terms(terms[start:end].tolist())
+    candidates = order[np.array(spare, bool)]
+    edges = len(candidates) + len(np.unique(run_of(runs)[candidates]))
+    count = int(fraction * edges)
     cut = set(candidates[np.argsort(flows[candidates], kind="stable")[:count]].tolist())
 
     assembly, nodes, made = Assembly(wiring.domain), wiring.nodes, []
@@ -62,8 +69,8 @@ def grow(key: PRNGKeyArray, circuit: Circuit, noise: float = 0.3) -> Circuit:
     """Two of each node, and four of each edge between sums, for `tx.fit` to tell apart.
 
     Args:
-        noise: The standard deviation of what is added to each log weight. At zero the distribution
-            is the same.
+        noise: The standard deviation of what is added to each log weight; numeric leaves move
+            too. At zero the distribution is the same.
     """
     circuit = node_by_node(normalise(circuit), "growing")
     model: Any = circuit.model
@@ -103,7 +110,14 @@ def grow(key: PRNGKeyArray, circuit: Circuit, noise: float = 0.3) -> Circuit:
     places, copies = np.array(sources, int).reshape(-1, 2).T
     weights = np.asarray(model.log_weights())[places] - np.log(copies)
     weights += noise * generator_of(key).standard_normal(len(weights))
-    families = 2 * model.families
+    draws = [
+        sample(jax.random.fold_in(key, n), own, shape=8) for n, own in enumerate(model.families)
+    ]
+    families = [
+        drawn_to(own, extreme(values, axis=0).astype(float), noise)
+        for extreme in (jnp.min, jnp.max)
+        for own, values in zip(model.families, draws, strict=True)
+    ]
     return circuit_of(
         assembly.finished(made[-1][0], normalised=True, banks=bank_numbers(families)),
         weights,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy import sparse, special
 
 from tractax.circuits.algebra.operands import circuit_of
@@ -17,13 +17,15 @@ from tractax.core.errors import QueryError, require_count
 from tractax.core.evidence import is_observed
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.zeros import log
+from tractax.expfam import Normal
 from tractax.expfam.distribution import compiled
 from tractax.expfam.family import Family
 from tractax.learning.circuits import leaves
 from tractax.learning.circuits.layered import generator_of
-from tractax.learning.circuits.methods import PSEUDOCOUNT
-from tractax.learning.dependence import mutual_informations, one_hot
-from tractax.learning.tables import Table, read_table
+from tractax.learning.circuits.methods import PSEUDOCOUNT, require_pseudocount
+from tractax.learning.tables.dependence import mutual_informations, one_hot
+from tractax.learning.tables.reading import read_table
+from tractax.learning.tables.table import Table
 
 _CLASSES = 6
 _ROUNDS = 12
@@ -47,6 +49,7 @@ def learn_spn(
         min_rows: In a slice of fewer rows, all the columns count as independent.
     """
     require_count(min_rows, "min_rows")
+    require_pseudocount(pseudocount)
     if not 0 < significance < 1:
         raise QueryError(f"significance must be between 0 and 1, not {significance!r}")
     table, random = read_table(table, variables), generator_of(key)
@@ -65,8 +68,13 @@ def learn_spn(
     def leaf(rows: Indices, variable: int) -> Node:
         values = table.states[rows[seen[rows, variable]], variable]
         if not (size := int(table.domain.cardinalities[variable])):
-            densities.append((variable, values))
-            return assembly.leaf(variable, len(densities) - 1)
+            is_normal = type(table.families[variable]) is Normal
+            parts = _pieces(np.sort(values).astype(float)) if is_normal else [values]
+            terms: list[Node] = [
+                assembly.leaf(variable, len(densities) + n) for n in range(len(parts))
+            ]
+            densities.extend((variable, part.astype(values.dtype)) for part in parts)
+            return summed(terms, np.array(list(map(len, parts)))) if parts[1:] else terms[0]
         uses = np.bincount(values.astype(int), minlength=size) + (not len(values))
         return summed([assembly.leaf(variable, state) for state in range(size)], uses)
 
@@ -129,6 +137,29 @@ def _clusters(codes: Int[np.ndarray, "rows V"], random: np.random.Generator) -> 
     return ((odds > 0) ^ (odds[0] > 0)).astype(int)
 
 
+def _pieces(values: Float[np.ndarray, " rows"]) -> list[np.ndarray]:
+    """Sorted values, cut wherever two normals fit better than one by BIC, as at an outlier."""
+    if not (gaps := np.diff(values)).any():
+        return [values]
+    least, penalty = np.median(gaps[gaps > 0]) ** 2, 1.5 * np.log(len(values))
+
+    def scores(own: np.ndarray) -> np.ndarray:
+        """The log likelihood of each prefix, up to a constant for each value."""
+        counts, own = np.arange(1, len(own) + 1), own - own[0]
+        variances = np.cumsum(own**2) / counts - (np.cumsum(own) / counts) ** 2
+        return counts * (np.log(counts) - np.log(variances.clip(0) + least) / 2)
+
+    found, waiting = [], [values]
+    while waiting:
+        below, above = scores(own := waiting.pop()), scores(own[::-1])[::-1]
+        gains = np.where(np.diff(own) > 0, below[:-1] + above[1:] - below[-1], 0)
+        if gains.max(initial=0) > penalty:
+            waiting += np.split(own, [gains.argmax() + 1])
+        else:
+            found.append(own)
+    return found
+
+
 def _fitted(
     table: Table, densities: list[tuple[int, np.ndarray]], pseudocount: float
 ) -> tuple[list[Family], Indices]:
@@ -157,6 +188,5 @@ def _matched(
     sums = jax.tree.map(
         summed, leaves.statistics(jax.tree.map(lambda x: x[owners], family), values)
     )
-    return leaves.matched(
-        family, sums, summed(jnp.ones_like(values)), (leaves.PRIOR_SHARE * pseudocount, prior)
-    )
+    counts = summed(jnp.ones_like(values))
+    return leaves.matched(family, sums, counts, 0, prior, leaves.PRIOR_SHARE * pseudocount)

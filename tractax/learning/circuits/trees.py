@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
-from tractax.blocks.data import weights_for
 from tractax.circuits.algebra.operands import circuit_of
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures.assembly import Assembly, Node, require_room
@@ -21,11 +20,12 @@ from tractax.core.errors import require_count
 from tractax.core.recursion import Recursion, memoised
 from tractax.inference.verbs import sample
 from tractax.learning.circuits.layered import generator_of
-from tractax.learning.circuits.methods import PSEUDOCOUNT
-from tractax.learning.dependence import heaviest_tree, mutual_informations
+from tractax.learning.circuits.methods import PSEUDOCOUNT, require_pseudocount
 from tractax.learning.em import EM
 from tractax.learning.fit import fit
-from tractax.learning.tables import MAX_STATES, Table, read_table
+from tractax.learning.tables.dependence import heaviest_tree, mutual_informations
+from tractax.learning.tables.reading import MAX_STATES, read_table
+from tractax.learning.tables.table import Table
 
 _COPIED = 2
 """A split copies so many levels of sums below it, which then learn weights of their own."""
@@ -40,10 +40,8 @@ def chow_liu(
 
     Counting all pairs of states costs `rows * states²` operations, in matrix products.
     """
-    table = read_table(table, variables)
-    return _fitted(
-        _tree(table, weights_for({"": table.states}, weights)), table, pseudocount, weights
-    )
+    table = read_table(table, variables, weights=weights)
+    return _fitted(_tree(table), table, pseudocount)
 
 
 def strudel(
@@ -66,12 +64,13 @@ def strudel(
             the best circuit is returned.
     """
     require_count(splits, "splits")
+    require_pseudocount(pseudocount)
     table, random = read_table(table, variables, valid), generator_of(key)
-    nodes, parts = _tree(table, None), [table.states]
+    nodes, parts = _tree(table), [table.states]
     if valid is not None:
         parts.append(table.rows_of(valid))
     if not all((part >= 0).all() for part in parts):
-        tree = _fitted(nodes, table, pseudocount, None)
+        tree = _fitted(nodes, table, pseudocount)
         parts = [
             np.asarray(sample(jax.random.fold_in(key, n), tree, x)) for n, x in enumerate(parts)
         ]
@@ -85,7 +84,7 @@ def strudel(
             best, score = nodes.copy(), own
         if behind >= _PATIENCE or not _split(nodes, rows[0], flows[0], random):
             break
-    return _fitted(best, table, pseudocount, None)
+    return _fitted(best, table, pseudocount)
 
 
 class _Growing(Nodes):
@@ -109,9 +108,9 @@ class _Growing(Nodes):
         return order
 
 
-def _tree(table: Table, weights: Any) -> _Growing:
+def _tree(table: Table) -> _Growing:
     table.require_categorical("a Chow-Liu tree")
-    order, parents = heaviest_tree(mutual_informations(table.codes(MAX_STATES), weights))
+    order, parents = heaviest_tree(mutual_informations(table.codes(MAX_STATES), table.weights))
     nodes, sizes = _Growing(), [*table.domain.cardinalities.tolist(), 1]
     require_room(sum(sizes[v] * sizes[parents[v]] for v in order))
     below: list[list[list[int]]] = [[[] for _ in range(size)] for size in sizes]
@@ -126,7 +125,7 @@ def _tree(table: Table, weights: Any) -> _Growing:
     return nodes
 
 
-def _fitted(nodes: _Growing, table: Table, pseudocount: float, weights: Any) -> Circuit:
+def _fitted(nodes: _Growing, table: Table, pseudocount: float) -> Circuit:
     assembly, count = Assembly(table.domain), 0
     made: dict[int, Node] = {}
     for node in nodes.in_order():
@@ -143,7 +142,7 @@ def _fitted(nodes: _Growing, table: Table, pseudocount: float, weights: Any) -> 
         circuit_of(derived, np.zeros(count), ()),
         table.states,
         method=method,
-        weights=weights,
+        weights=table.weights,
         progress=False,
     ).model
 

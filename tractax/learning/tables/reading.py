@@ -4,107 +4,28 @@ import itertools
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Float, Int, Real
 
-from tractax.blocks.data import require_resolved
-from tractax.core.arrays import Indices
+from tractax.blocks.data import require_resolved, weights_for
 from tractax.core.errors import EvidenceError, ModelError, QueryError, TooLarge, listing
-from tractax.core.evidence import UNOBSERVED, is_known, is_observed
+from tractax.core.evidence import UNOBSERVED, is_known
 from tractax.core.frames import columns_of_frame, is_frame, is_series
-from tractax.core.labels import is_gap, numbers_of_states
-from tractax.core.observe import observe
+from tractax.core.labels import is_gap
 from tractax.core.variables import Domain
 from tractax.expfam import Bernoulli, Categorical, Family, Normal
-from tractax.learning.subjects import as_rows
+from tractax.learning.tables.table import Table, require_counts, states_in
 
 MAX_STATES = 4096
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
-_MOST_CELLS = 2**24
+_FEW_LABELS, _ROWS_FOR_A_STATE = 32, 20
 _WHOLE_STATES = 256
 """Whole numbers that span more than this are measurements, and not labels."""
 
 
-class Table(NamedTuple):
-    """Attributes:
-    families: For each numeric variable, a member of the family of its leaves.
-    """
-
-    domain: Domain
-    states: Real[np.ndarray, "rows V"]
-    families: dict[int, Family]
-
-    def require_categorical(self, purpose: str) -> None:
-        if self.families:
-            names = listing(map(self.domain.name, self.families))
-            raise QueryError(
-                f"{purpose} needs categorical columns, but {names} hold numbers; bin them, or "
-                "declare their states in variables="
-            )
-
-    def rows_of(self, other: Any) -> Real[np.ndarray, "rows V"]:
-        """The states of another table with these variables."""
-        return _states(self.domain, other)
-
-    def frequencies(self, variables: Indices) -> Float[np.ndarray, " states"]:
-        """Those of the states of each of these variables in turn. None is zero."""
-        domain, counts = self.domain, np.full(self.domain.state_count, 0.5)
-        sample = self.states[:: -(-self.states.size // _MOST_CELLS)]
-        seen = is_observed(domain, sample) & ~domain.numeric
-        entries = (domain.starts[:-1] + np.where(seen, sample, 0).astype(int))[seen]
-        counts += np.bincount(entries, minlength=len(counts))
-        shares = counts / np.bincount(domain.owners, counts)[domain.owners]
-        return shares[domain.entries(variables)]
-
-    def codes(self, most: int) -> Int[np.ndarray, "rows V"]:
-        """Each column in at most so many classes, with -1 for a gap.
-
-        Numbers and numbered states go by quantile. Of named states, the rarest go together.
-        """
-        seen, sizes = is_observed(self.domain, self.states), self.domain.cardinalities
-        codes = np.where(seen & ~self.domain.numeric, self.states, np.int16(UNOBSERVED)).astype(
-            np.int16
-        )
-        for v in np.flatnonzero((sizes == 0) | (sizes > most)):
-            values = self.states[seen[:, v], v]
-            if not len(values):
-                continue
-            if numbers_of_states(self.domain.variable(v)) is None:
-                order = np.argsort(
-                    -np.bincount(values.astype(int), minlength=sizes[v]), kind="stable"
-                )
-                codes[seen[:, v], v] = np.argsort(order).clip(max=most - 1)[values.astype(int)]
-            else:
-                codes[seen[:, v], v] = np.searchsorted(edges_of(values, most), values)
-        return codes
-
-
-def edges_of(values: np.ndarray, classes: int) -> np.ndarray:
-    """The tops of all classes but the last, by quantile. A common value gets one of its own."""
-    (distinct, counts), edges, first = np.unique(values, return_counts=True), [], 0
-    ends = np.cumsum(counts)
-    while first < len(distinct) and len(edges) < classes - 1:
-        before = ends[first] - counts[first]
-        share = (ends[-1] - before) / (classes - len(edges))
-        last = min(int(np.searchsorted(ends, before + share)), len(distinct) - 1)
-        if len(common := np.flatnonzero(counts[first : last + 1] > share / 2)):
-            last = first + max(0, common[0] - 1)
-        edges.append(distinct[last])
-        first = last + 1
-    return np.array(edges)
-
-
-def _states(domain: Domain, table: Any) -> Real[np.ndarray, "rows V"]:
-    states = np.asarray(observe(domain, as_rows(table)).states)
-    if states.ndim != 2 or not len(states):
-        raise EvidenceError("the table has no rows")
-    return states
-
-
-def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
+def read_table(table: Any, variables: Any = None, *others: Any, weights: Any = None) -> Table:
     """Args:
     variables: Declarations for some columns by name, or a list for all; the rest are inferred.
     others: More tables, such as held-out rows, whose values must be states too.
@@ -116,6 +37,11 @@ def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
     tables = [own for own in (table, *others) if own is not None]
     is_named = is_frame(table) or isinstance(table, Mapping)
     if is_named:
+        if any(isinstance(own, np.ndarray) for own in others):
+            raise EvidenceError(
+                "the table has named columns, so held-out rows need them too; an array would hold "
+                "the positions of states, not their values"
+            )
         named = [columns_of_frame(own) if is_frame(own) else own for own in tables]
         columns = {
             str(name): [own[name] for own in named if isinstance(own, Mapping) and name in own]
@@ -135,6 +61,8 @@ def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
         raise ModelError(
             f"variables= names {listing(sorted(odd))}, but the columns are {listing(columns)}"
         )
+    if not is_named and variables is None:
+        _refuse_signs(tables[0])
     declared = {
         name: given[name] if name in given else _inferred(name, own) if is_named else own
         for name, own in columns.items()
@@ -150,9 +78,27 @@ def read_table(table: Any, variables: Any = None, *others: Any) -> Table:
             f"column {domain.name(v)!r} has {domain.cardinalities[v]:,} distinct values, and the "
             f"limit is {MAX_STATES:,}; drop it if it is an identifier"
         )
-    states = _states(domain, tables[0])
+    states = states_in(domain, tables[0])
     require_resolved({name: states[:, domain.index(name)] for name in families})
-    return Table(domain, states, {domain.index(name): own for name, own in families.items()})
+    counts = weights_for({"": states}, weights)
+    counts = np.ones(len(states)) if counts is None else np.asarray(counts, float)
+    require_counts(counts)
+    return Table(
+        domain, states, {domain.index(name): own for name, own in families.items()}, counts
+    )
+
+
+def _refuse_signs(array: np.ndarray) -> None:
+    """Where no column has both -1 and 0, one of only -1 and 1 is likelier signs than gaps."""
+    if array.dtype.kind == "u" or not (has_gaps := (array == UNOBSERVED).any(axis=0)).any():
+        return
+    own = array[:, has_gaps]
+    are_signs = ~(abs(abs(own) - 1) > 0).any(axis=0) & (own == 1).any(axis=0)
+    if are_signs.any() and not (own == 0).any():
+        raise EvidenceError(
+            f"column {np.flatnonzero(has_gaps)[are_signs][0]} holds only -1 and 1, and in an array "
+            "-1 is a gap; write signs as 0 and 1 or in a DataFrame, or declare variables="
+        )
 
 
 def _array(table: Any) -> np.ndarray:
@@ -199,7 +145,9 @@ def _inferred(name: str, parts: list[Any]) -> Any:
         raise EvidenceError(
             f"column {name!r} holds {series[0].dtype}; convert it to numbers or to text"
         )
-    declared = series[0].cat.get_categories().to_list() if series and _has_levels(series[0]) else []
+    declared = _levels(series[0]) if series else []
+    if declared and all(_levels(own) == declared for own in series):
+        return declared
     cells = [own.unique().to_list() for own in series] if series else map(_cells, parts)
     values = [x for x in dict.fromkeys(itertools.chain(declared, *cells)) if not is_gap(x)]
     if not values:
@@ -207,30 +155,39 @@ def _inferred(name: str, parts: list[Any]) -> Any:
     if all(isinstance(x, bool | np.bool_) for x in values):
         return [False, True]
     if declared or not all(isinstance(x, numbers.Number) for x in values):
-        return values if declared else _labels(name, sorted(set(map(str, values))))
+        return (
+            values
+            if declared
+            else _labels(name, sorted(set(map(str, values))), sum(map(len, parts)))
+        )
     measured = np.array(values, float)
-    if (measured != measured.round()).any() or not np.ptp(measured) < _WHOLE_STATES:
+    most = np.clip(sum(map(len, parts)) / _ROWS_FOR_A_STATE, _FEW_LABELS, _WHOLE_STATES)
+    if (measured != measured.round()).any() or not np.ptp(measured) < most:
         return float
     low, high = int(measured.min()), int(measured.max())
     return range(2) if low >= 0 and high <= 1 else range(low, high + 1)
 
 
-def _labels(name: str, texts: list[str]) -> list[str]:
+def _labels(name: str, texts: list[str], rows: int) -> list[str]:
     """One stray cell makes a table's reader keep a whole column of numbers as text."""
     words = [text for text in texts if not _NUMBER.fullmatch(text)]
     if words and len(texts) > 10 * len(words):
-        raise EvidenceError(
-            f"column {name!r} holds numbers, but also {listing(words, 3)}; make those gaps and "
-            "convert the column, or list its states in variables="
-        )
-    return texts
+        problem = f"holds numbers, but also {listing(words, 3)}; make those gaps and convert it"
+    elif not words and len(texts) > _FEW_LABELS and not all(float(x).is_integer() for x in texts):
+        problem = "holds numbers as text; convert it"
+    elif len(texts) > max(_FEW_LABELS, 0.9 * rows):
+        problem = "has another value in nearly every row; drop it if it is an identifier"
+    else:
+        return texts
+    raise EvidenceError(f"column {name!r} {problem}, or list its states in variables=")
 
 
-def _has_levels(series: nw.Series) -> bool:
-    """Whether its type lists its own values. Polars' `Categorical` columns share one list."""
-    return series.dtype == nw.Enum or (
-        series.dtype == nw.Categorical and series.implementation.is_pandas()
-    )
+def _levels(series: nw.Series) -> list:
+    """The values that its type lists. Polars' `Categorical` has no list of its own."""
+    if isinstance(series.dtype, nw.Enum):
+        return list(series.dtype.categories)
+    is_listed = series.dtype == nw.Categorical and series.implementation.is_pandas()
+    return series.to_native().cat.categories.tolist() if is_listed else []
 
 
 def _family(name: str, declared: Any) -> Family | None:

@@ -21,6 +21,7 @@ def mutual_informations(
     The counts of all pairs of states are one matrix product, of the rows as one-hot vectors.
     """
     sizes = codes.max(axis=0, initial=0).astype(int) + 1
+    weights = None if np.all(weights == 1) else weights  # a product with itself takes half as long
     cuts = np.flatnonzero(np.diff(starts_of(sizes)[:-1] // _BLOCK, prepend=-1))
     blocks = list(itertools.starmap(slice, itertools.pairwise([*cuts, len(sizes)])))
     result = np.empty((len(sizes), len(sizes)))
