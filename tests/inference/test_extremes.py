@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import tractax as tx
 
-pytestmark = pytest.mark.usefixtures("tier", "unoptimised")
+pytestmark = pytest.mark.usefixtures("tier")
 ASIA, PATIENT = tx.models.asia(), {"smoke": "yes", "xray": "yes"}
 STEP = np.log([[0.6, 0.4], [0.9, 0.1]])
 

@@ -196,7 +196,7 @@ def test_sharded_rows_stay_where_they_are(verb, axis_type):
 def test_shard_map(verb):
     rows, mesh = (
         oracle.random_rows(0, [2] * 8, 100),
-        jax.make_mesh((2,), ("rows",), (AxisType.Auto,)),
+        jax.make_mesh((2,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu")),
     )
     split = PartitionSpec("rows")
     inner = VERBS["log_prob" if verb == "grad" else verb]
