@@ -216,6 +216,7 @@ def test_densities_entropies_and_divergences(case):
     assert (np.asarray(tx.kl(p, p)) < 1e-9).all()
 
 
+@pytest.mark.optimised
 @cases
 def test_round_trips_through_mean_parameters(case):
     p = CASES[case](Draw(high=3, far=100))

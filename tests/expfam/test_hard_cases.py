@@ -334,6 +334,8 @@ def test_a_family_from_statistics_and_a_log_partition_function():
     np.testing.assert_allclose([back.first + 1, back.second], [a, b], rtol=1e-3)
     with pytest.raises(tx.ModelError, match=r"no Natural has the mean parameters given at \[1\]"):
         Natural.from_mean_parameters((np.array([0, 1, 0]), np.array([-2, -1, -2])))
+    impossible = np.linspace(0.001, 3, 40), -np.ones(40)  # a mean log above the log of the mean
+    assert np.isnan(jax.jit(Natural.from_mean_parameters)(impossible).first).all()
     with pytest.raises(tx.QueryError, match="_sample"):
         tx.sample(KEY, d)
 

@@ -112,6 +112,7 @@ def flattened(tree: Any, batch: tuple[int, ...]) -> tuple[Points, Callable[[Poin
 class _Search(NamedTuple):
     point: Points
     decrement: Float[Array, "*batch"]
+    steepest: Float[Array, "*batch"]  # a lower bound on the decrement that leaves no direction out
 
 
 def minimise(objective: Callable[[Points], Float[Array, "*batch"]], start: Points) -> Points:
@@ -127,7 +128,7 @@ def minimise(objective: Callable[[Points], Float[Array, "*batch"]], start: Point
     def step(search: _Search) -> tuple[_Search, Flags]:
         point, value = search.point, objective(search.point)
         slope, curved = jax.linearize(gradient, point)
-        direction = -_solved(curved, slope)
+        direction, scales = _solved(curved, -slope)
         direction = jnp.where(abs(direction) <= eps * abs(point), 0, direction)  # lost in rounding
         decrement = -(slope * direction).sum(axis=-1)
 
@@ -142,18 +143,25 @@ def minimise(objective: Callable[[Points], Float[Array, "*batch"]], start: Point
         length, found = iterate(shorten, jnp.ones_like(value), jnp.isnan(decrement), _HALVINGS)
         stalled = (decrement < 1e-4) & (decrement >= search.decrement)
         point = select(found, point + length[..., None] * direction, point)
-        return _Search(point, decrement), ~found | stalled | ~(decrement > eps**1.5)
+        steepest = jnp.where((scales > 0) | (slope == 0), (scales * slope) ** 2, jnp.inf).mean(
+            axis=-1
+        )
+        return _Search(point, decrement, steepest), ~found | stalled | ~(decrement > eps**1.5)
 
     def solve(_: Callable, start: Points) -> Points:
         unknown = jnp.full_like(start[..., 0], jnp.inf)
-        search = iterate(step, _Search(start, unknown), unknown < 0, _NEWTON_STEPS)[0]
-        return select(search.decrement < 1e-3, search.point, jnp.nan)
+        search = iterate(step, _Search(start, unknown, unknown), unknown < 0, _NEWTON_STEPS)[0]
+        # With no minimum, the search runs off until the curvature is lost in rounding.
+        return select(jnp.maximum(search.decrement, search.steepest) < 1e-3, search.point, jnp.nan)
 
-    return lax.custom_root(gradient, lax.stop_gradient(start), solve, _solved)
+    return lax.custom_root(gradient, lax.stop_gradient(start), solve, lambda *x: _solved(*x)[0])
 
 
-def _solved(product: Callable[[Points], Points], vector: Points) -> Points:
-    """Solve with the absolute value of a symmetric matrix, leaving out directions that it lacks."""
+def _solved(product: Callable[[Points], Points], vector: Points) -> tuple[Points, Points]:
+    """Solve with the absolute value of a symmetric matrix, leaving out directions that it lacks.
+
+    The second result scales the matrix to a diagonal of ones.
+    """
     size = vector.shape[-1]
     basis = jnp.eye(size, dtype=vector.dtype)
     columns = lax.map(lambda unit: product(jnp.broadcast_to(unit, vector.shape)), basis)
@@ -173,4 +181,6 @@ def _solved(product: Callable[[Points], Points], vector: Points) -> Points:
         return apply(vectors, inverses * apply(vectors.mT, vector))
 
     multiply = lambda vector: apply(scaled, vector)  # noqa: E731
-    return scales * lax.custom_linear_solve(multiply, scales * vector, solve, symmetric=True)
+    return scales * lax.custom_linear_solve(
+        multiply, scales * vector, solve, symmetric=True
+    ), scales
