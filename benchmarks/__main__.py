@@ -16,7 +16,9 @@ parser.add_argument("--no-peers", action="store_true", help="time Tractax alone,
 options = parser.parse_args()
 if unknown := set(options.suites) - set(SUITES):
     parser.error(f"no suite is named {unknown.pop()!r}; there are {', '.join(SUITES)}")
-print(f"jax {jax.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share a GPU
+hardware = f"{os.cpu_count()} cores, {jax.devices()[0].device_kind}"
+print(f"jax {jax.__version__}, Python {platform.python_version()}, {hardware}")
 if not os.environ.get("TRACTAX_DATA"):
     print("TRACTAX_DATA is not set, so only the built-in models run; see docs/testing.md")
 for name in options.suites or SUITES:

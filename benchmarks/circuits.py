@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -46,23 +47,25 @@ def _on_torch(peer: str, arrays: dict[str, Any], *arguments: str) -> dict[str, A
 
 
 def layered_model(case: str) -> tuple[tx.Circuit, jax.Array]:
-    name, width = case.split("-")
+    """A case is a model and its width, and may end in a number of rows: "mnist-32/4096"."""
+    name, width, *rows = re.split("[-/]", case)
     train = _splits("mnist" if name == "quad" else name)["train"]
     if name == "quad":
         circuit = tx.learning.quad_tree(KEY, train[:4096], (28, 28), int(width))
     else:
         circuit = tx.learning.hidden_chow_liu(KEY, train[:16384], int(width))
-    return circuit, jnp.asarray(train[: 512 if name == "baudio" else 256], np.int32)
+    count = int(rows[0]) if rows else 512 if name == "baudio" else 256
+    return circuit, jnp.asarray(train[:count], np.int32)
 
 
 def _peak() -> float:
     """Operations a second in a large matrix product."""
-    square, product = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
+    square, product = jnp.ones((2048, 2048)), jax.jit(partial(jnp.matmul, precision="highest"))
     product(square, square)
     return 2 * 2048**3 / seconds(lambda: product(square, square), 0.5)
 
 
-def _cirkit(circuit: tx.Circuit, rows: jax.Array, way: str) -> dict[str, Any]:
+def _same_model(circuit: tx.Circuit, rows: jax.Array, peer: str, way: str) -> dict[str, Any]:
     regions, (matrices, tables) = circuit.structure, circuit.model.logits
     arrays = {
         "matrices": matrices.reshape(-1, regions.width, regions.width),
@@ -72,10 +75,10 @@ def _cirkit(circuit: tx.Circuit, rows: jax.Array, way: str) -> dict[str, Any]:
         "arities": regions.arities,
         "rows": rows,
     }
-    return _on_torch("cirkit", arrays, way)
+    return _on_torch(peer, arrays, way)
 
 
-def _layered(case: str, way: str | None) -> Figures:
+def _layered(case: str, peer: tuple[str, str] | None) -> Figures:
     circuit, rows = layered_model(case)
 
     def total(own: tx.Circuit, rows: jax.Array) -> jax.Array:
@@ -84,9 +87,10 @@ def _layered(case: str, way: str | None) -> Figures:
     calls = [jax.jit(f) for f in (tx.log_prob, jax.grad(total), jax.value_and_grad(total))]
     firsts, (values, _, _) = zip(*(once(partial(f, circuit, rows)) for f in calls), strict=True)
     forward, backward, both = (seconds(partial(f, circuit, rows)) for f in calls)
-    theirs = way and _cirkit(circuit, rows, way)
+    theirs = peer and _same_model(circuit, rows, *peer)
     if theirs:
-        exact = np.flatnonzero(np.asarray(values) > -80)  # cirkit clamps what is far below this
+        least = -80 if peer[0] == "cirkit" else -np.inf  # cirkit clamps what is far below this
+        exact = np.flatnonzero(np.asarray(values) > least)
         agree(values[exact], np.array(theirs["values"])[exact], rtol=1e-5)
     share = 200 * len(rows) * circuit.model.logits[0].size / _peak()
     return {
@@ -104,13 +108,24 @@ def _layered(case: str, way: str | None) -> Figures:
 @suite(public(*MODELS))
 def layered(case: str, peers: bool) -> Figures:
     """Layered circuits, and how many times as fast they are as in cirkit."""
-    return _layered(case, "eager" if peers else None)
+    return _layered(case, ("cirkit", "eager") if peers else None)
 
 
 @suite(public(*MODELS))
 def layered_compiled(case: str, peers: bool) -> Figures:
     """The same, against cirkit under `torch.compile`."""
-    return _layered(case, "compiled" if peers else None)
+    return _layered(case, ("cirkit", "compiled") if peers else None)
+
+
+def _on_gpu() -> list[str]:
+    cases = [f"{model}/{rows}" for model in MODELS for rows in (512, 8192)]
+    return list(public(*cases)()) if jax.default_backend() == "gpu" else []
+
+
+@suite(_on_gpu)
+def layered_gpu(case: str, peers: bool) -> Figures:
+    """The same on a GPU, against PyJuice in float32."""
+    return _layered(case, ("pyjuice", "float32") if peers else None)
 
 
 @suite(public("baudio-32", "mnist-32", "kdd-16"))

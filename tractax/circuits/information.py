@@ -74,8 +74,8 @@ class _Tangent:
     other: Plan | None = None
     uses_doubles: ClassVar[bool] = True
 
-    def tile_rows(self, platform: str) -> int:
-        return LogPartition(self.plan).tile_rows(platform, (SCALE, WEIGHTS))
+    def tile_rows(self) -> int:
+        return LogPartition(self.plan).tile_rows((SCALE, WEIGHTS))
 
     def __call__(self, states: Array, *floats: Array) -> list[Array]:
         weights, step, *rest = (array.astype(float) for array in floats)

@@ -48,8 +48,8 @@ class LogPartition:
         asked = frozenset(variables if {PROBE, SOFT} & {*wanted} else ())
         return schedule(self.plan, Goal(asked, WEIGHTS in wanted))
 
-    def tile_rows(self, platform: str, wanted: tuple[int, ...]) -> int:
-        return tile_rows(self.tape(wanted), platform)
+    def tile_rows(self, wanted: tuple[int, ...]) -> int:
+        return tile_rows(self.tape(wanted))
 
     def __call__(
         self,
@@ -122,8 +122,8 @@ class Heaviest:
     def tape(self) -> Tape:
         return schedule(self.plan, Goal(descent="largest"))
 
-    def tile_rows(self, platform: str) -> int:
-        return tile_rows(self.tape(), platform)
+    def tile_rows(self) -> int:
+        return tile_rows(self.tape())
 
     def __call__(self, states: Array, log_weights: Array, *soft: Array) -> list[Array]:
         plan, tape = self.plan, self.tape()
@@ -150,8 +150,8 @@ class Draws:
     def tape(self) -> Tape:
         return schedule(self.plan, Goal(descent="random"))
 
-    def tile_rows(self, platform: str) -> int:
-        return tile_rows(self.tape(), platform)
+    def tile_rows(self) -> int:
+        return tile_rows(self.tape())
 
     def __call__(
         self, states: Array, seeds: Array, log_weights: Array, *soft: Array
@@ -204,8 +204,8 @@ class Evaluation:
     def tape(self) -> Tape:
         return schedule(self.plan, Goal())
 
-    def tile_rows(self, platform: str) -> int:
-        return tile_rows(self.tape(), platform)
+    def tile_rows(self) -> int:
+        return tile_rows(self.tape())
 
     def __str__(self) -> str:
         return "tx.evaluate"

@@ -22,6 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
+from tractax.core.devices import lowering_for
 from tractax.core.errors import QueryError
 from tractax.core.tiling import map_shards, map_tiles
 
@@ -34,7 +35,7 @@ class Kernel(Protocol):
 
     def __call__(self, *arguments: Array) -> Sequence[Array]: ...
 
-    def tile_rows(self, platform: str) -> int:
+    def tile_rows(self) -> int:
         """The most rows that a tile should hold."""
         ...
 
@@ -66,7 +67,7 @@ class GradientField(Protocol):
         """
         ...
 
-    def tile_rows(self, platform: str, wanted: tuple[int, ...]) -> int: ...
+    def tile_rows(self, wanted: tuple[int, ...]) -> int: ...
 
 
 def map_rows(
@@ -140,8 +141,8 @@ class _Derivative:
 
         return derivative(point, directions)
 
-    def tile_rows(self, platform: str) -> int:
-        return self.field.tile_rows(platform, self.wanted)
+    def tile_rows(self) -> int:
+        return self.field.tile_rows(self.wanted)
 
 
 _rowwise = Primitive("rowwise")
@@ -204,7 +205,7 @@ def _lower(context: Any, *operands: Any, kernel: Kernel, outputs: tuple) -> Any:
         mesh = AbstractMesh((devices,), ("rows",), (AxisType.Auto,))
 
     def tiled(*arguments: Array) -> list[Array]:
-        most = kernel.tile_rows(module.platforms[0])
+        most = kernel.tile_rows()
         if isinstance(kernel, _Derivative):
             return map_tiles(partial(kernel, summed=summed), arguments, most, summed, pools=True)
         return map_tiles(kernel, arguments, most, summed)
@@ -217,8 +218,7 @@ def _lower(context: Any, *operands: Any, kernel: Kernel, outputs: tuple) -> Any:
     lower = mlir.lower_fun(
         sharded if mesh.explicit_axes or mesh.auto_axes else tiled, multiple_results=True
     )
-    has_doubles = {*module.platforms} <= {"cpu", "cuda", "rocm"}
-    with jax.enable_x64((kernel.uses_doubles and has_doubles) or jax.enable_x64.value):
+    with lowering_for(module.platforms, kernel.uses_doubles):
         return lower(context.replace(avals_in=types), *operands)
 
 

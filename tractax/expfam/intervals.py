@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from tractax.core.devices import wants_wide_steps
 from tractax.core.rowwise import Pooled, gradient_of_rows, map_rows
 from tractax.expfam import constraints, queries
 from tractax.expfam.distribution import Distribution, compiled
@@ -99,8 +100,8 @@ class _Kernel:
     family: Any
     uses_doubles: ClassVar[bool] = True
 
-    def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
-        return 1024 if platform == "cpu" else 2**20
+    def tile_rows(self, wanted: tuple[int, ...] = ()) -> int:
+        return 2**20 if wants_wide_steps() else 1024
 
     def log_mass(self, low: Array, high: Array, *parameters: Array) -> Array:
         family = self.family.unflatten([x.astype(float) for x in parameters])

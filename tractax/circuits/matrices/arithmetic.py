@@ -43,12 +43,20 @@ def log_totals(logits: Float[Array, "n units"], runs: Runs) -> Float[Array, "run
     lengths, info = np.array(runs, int), jnp.finfo(logits.dtype)
     common = common_length(lengths)
     blocks = logits.reshape(-1, common, logits.shape[1])
-    if logits.size <= 4 * _CACHED:
-        sums = jnp.exp(blocks).sum(axis=1)
-    else:  # XLA would store all the exponentials
+
+    def at_once(blocks: Array) -> Array:
+        return jnp.exp(blocks).sum(axis=1)
+
+    def in_groups(blocks: Array) -> Array:
+        """On a CPU, XLA would store all the exponentials."""
         count = max(n for n in range(1, 2 + _CACHED // blocks[0].size) if not len(blocks) % n)
         groups = blocks.reshape(-1, count, *blocks.shape[1:])
-        sums = lax.map(lambda x: jnp.exp(x).sum(axis=1), groups).reshape(len(blocks), -1)
+        return lax.map(at_once, groups).reshape(len(blocks), -1)
+
+    if logits.size <= 4 * _CACHED:
+        sums = at_once(blocks)
+    else:
+        sums = lax.platform_dependent(blocks, cpu=in_groups, default=at_once)
     totals = of_runs(sums, lengths // common)
 
     def shifted_first() -> Array:

@@ -13,21 +13,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tractax.circuits.kernels import SCALE, in_walks, reported
 from tractax.circuits.leaves import states_of
+from tractax.circuits.matrices import passes, wide
 from tractax.circuits.matrices.arithmetic import Arithmetic, Logarithms, Plain, Vectors, log_totals
-from tractax.circuits.matrices.passes import (
-    Descent,
-    Leaf,
-    Record,
-    Tile,
-    Upward,
-    downward,
-    inputs_of,
-    upward,
-)
+from tractax.circuits.matrices.parts import Columns, Rows, Scattered, absorbed
+from tractax.circuits.matrices.passes import Descent, Leaf, Record, Tile, Upward, inputs_of
 from tractax.circuits.matrices.program import program_of
 from tractax.circuits.model import SumProduct
 from tractax.circuits.structures.regions import Regions
 from tractax.core.arrays import drawn, entry, of_runs, rounded, take
+from tractax.core.devices import wants_wide_steps
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.rowwise import Pooled
 
@@ -36,8 +30,8 @@ MATRICES, TABLES, REGION_TOTALS, TOTALS, SOFT = range(SCALE + 1, SCALE + 6)
 
 _STEP_VALUES = 2**13
 """Past so many values XLA hands a step to two threads on a CPU, which takes longer than one."""
-_MOST_VALUES = 2**27
-"""The most values that a tile records for the way down."""
+_MOST_VALUES, _MOST_WIDE_VALUES = 2**27, 2**29
+"""The most values that a tile records for the way down, on a CPU and on an accelerator."""
 _FEW_STATES = 8
 """Up to this many, a matrix product counts a table's flows sooner than a scatter does."""
 
@@ -71,13 +65,20 @@ class _Kernel:
     regions: Regions
     uses_doubles: ClassVar[bool] = True
 
-    def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
+    def tile_rows(self, wanted: tuple[int, ...] = ()) -> int:
         width, (leaves, partitions) = self.regions.width, map(len, self.regions.runs[::-1])
+        recorded = width * (self.regions.arities.size + 2 * len(self.regions.targets))
+        if wants_wide_steps():
+            at_leaves = int(program_of(self.regions).leaf_starts[-1]) * self._at_leaf
+            return max(32, min(2**16, _MOST_WIDE_VALUES // (recorded + at_leaves)))
         # A tile's flows are as large as the tables, and it takes so many rows to repay them.
         repaying = 4 * int(self.regions.runs[1].sum()) // (leaves + partitions) * (TABLES in wanted)
-        on_cpu = max(_STEP_VALUES // width, 256, repaying)
-        recorded = width * (self.regions.arities.size + 2 * len(self.regions.targets))
-        return max(32, min(on_cpu if platform == "cpu" else 2**16, _MOST_VALUES // recorded))
+        return max(32, min(max(_STEP_VALUES // width, 256, repaying), _MOST_VALUES // recorded))
+
+    @property
+    def _at_leaf(self) -> int:
+        """The values in a leaf's part of the total, for one row."""
+        return self.regions.width + self._most_states
 
     def _exactly(
         self,
@@ -103,7 +104,10 @@ class _Kernel:
 
         def attempt(arithmetic: Arithmetic, floats: Any) -> tuple[Upward, Callable]:
             def up(given: _Given) -> Upward:
-                return upward(regions, arithmetic, given.tile(regions, floats))
+                tile = given.tile(regions, floats)
+                if wants_wide_steps() and arithmetic is Plain:
+                    return wide.upward(regions, tile)
+                return passes.upward(regions, arithmetic, tile)
 
             def down(given: _Given, up: Upward) -> Any:
                 tile, possible = given.tile(regions, floats), given.valid & (up.log_z > -jnp.inf)
@@ -122,10 +126,10 @@ class _Kernel:
         self,
         arithmetic: Arithmetic,
         tile: Tile,
-        records: Record,
+        records: Any,
         at_root: Array,
-        absorb: Any,
-        total: Any,
+        at_leaf: Callable[[Array, Leaf, Vectors], dict],
+        total: dict,
     ) -> tuple[Any, Array]:
         """What the leaves absorb, and the flows through the matrices."""
         width = self.regions.width
@@ -143,7 +147,12 @@ class _Kernel:
             return [pairs.sum(axis=2), pairs.sum(axis=1)], left, through
 
         at_root = jnp.pad(at_root.astype(tile.totals.dtype), ((0, 0), (0, width - 1)))
-        return downward(self.regions, records, Descent(0, jnp.add, split, absorb), at_root, total)
+        descent = Descent(0, jnp.add, split, at_leaf, absorbed)
+        return self._downward(records, descent, at_root, total)
+
+    def _downward(self, records: Any, *others: Any) -> tuple[Any, Any]:
+        way: Any = wide if isinstance(records, wide.Records) else passes
+        return way.downward(self.regions, records, *others)
 
     @property
     def _most_states(self) -> int:
@@ -170,6 +179,10 @@ class _Kernel:
 class Flows(_Kernel):
     """As `kernels.LogPartition`, for normalised log weights. A table has no flow from a gap."""
 
+    @property
+    def _at_leaf(self) -> int:
+        return self.regions.width
+
     def __call__(
         self,
         fixed: Sequence[Array],
@@ -184,14 +197,17 @@ class Flows(_Kernel):
         scale = scale if pooled is None else jnp.where(pooled.counts[:, None], scale, 0)
 
         def finish(
-            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array, scale: Array
+            arithmetic: Arithmetic, tile: Tile, records: Any, possible: Array, scale: Array
         ) -> list[Array]:
             if not components:
                 return []
             sums = {TABLES: jnp.zeros_like(tile.tables)} if {TABLES, TOTALS} & {*components} else {}
             sums |= {SOFT: jnp.zeros_like(jnp.asarray(tile.soft))} if SOFT in components else {}
-            at_root, absorb = jnp.where(possible[:, None], scale, 0), partial(self._absorb, tile)
-            sums, through = self._flows(arithmetic, tile, records, at_root, absorb, sums)
+            at_root, parts = (
+                jnp.where(possible[:, None], scale, 0),
+                partial(self._parts, tile, {*sums}),
+            )
+            sums, through = self._flows(arithmetic, tile, records, at_root, parts, sums)
             sums[MATRICES] = through.reshape(-1, self.regions.width)
             totals = (REGION_TOTALS, MATRICES), (TOTALS, TABLES)
             for (total, part), runs in zip(totals, self.regions.runs, strict=True):
@@ -206,23 +222,18 @@ class Flows(_Kernel):
         found = dict(zip(components, flows, strict=True))
         return [log_z + offset if component == SCALE else found[component] for component in wanted]
 
-    def _absorb(self, tile: Tile, sums: dict, _: Array, leaf: Leaf, flows: Vectors) -> dict:
-        sums, states = dict(sums), entry(tile.states, jnp.maximum(leaf.variable, 0))
-        if TABLES in sums and self._most_states > _FEW_STATES:
+    def _parts(self, tile: Tile, wanted: set[int], _: Array, leaf: Leaf, flows: Vectors) -> dict:
+        parts, states = {}, entry(tile.states, jnp.maximum(leaf.variable, 0))
+        if TABLES in wanted and self._most_states > _FEW_STATES:
             rows = jnp.where((states >= 0) & (leaf.size > 0), leaf.start + states, len(tile.tables))
-            sums[TABLES] = (
-                sums[TABLES]
-                .at[rows]
-                .add(flows.astype(tile.tables.dtype), mode="drop", wrap_negative_indices=False)
-            )
-        elif TABLES in sums and self._most_states:
+            parts[TABLES] = [Scattered(rows, flows)]
+        elif TABLES in wanted and self._most_states:
             start, own = self._window(leaf, leaf.start, len(tile.tables))
             one_hot = (own[:, None] == states[None]).astype(flows.dtype)
-            counts = jnp.matmul(one_hot, flows, precision="highest")
-            sums[TABLES] = _added(sums[TABLES], counts, start, 0)
-        if SOFT in sums:
-            sums[SOFT] = _added(sums[SOFT], jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
-        return sums
+            parts[TABLES] = [Rows(start, jnp.matmul(one_hot, flows, precision="highest"))]
+        if SOFT in wanted:
+            parts[SOFT] = [Columns(leaf.entry, jnp.where(leaf.size == 0, flows, 0))]
+        return parts
 
 
 class Marginals(_Kernel):
@@ -232,19 +243,18 @@ class Marginals(_Kernel):
         domain, most = self.regions.choices.domain, self._most_states
 
         def finish(
-            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array
+            arithmetic: Arithmetic, tile: Tile, records: Any, possible: Array
         ) -> list[Array]:
-            def absorb(probs: Array, _: Array, leaf: Leaf, flows: Vectors) -> Array:
+            def parts(_: Array, leaf: Leaf, flows: Vectors) -> dict:
+                own = [] if tile.soft is None else [jnp.where(leaf.size == 0, flows, 0)]
                 if most:
-                    own = jnp.matmul(flows, self._table(tile, leaf).T, precision="highest")
-                    probs = _added(probs, own, leaf.entry, 1)
-                if tile.soft is not None:
-                    probs = _added(probs, jnp.where(leaf.size == 0, flows, 0), leaf.entry, 1)
-                return probs
+                    own.append(jnp.matmul(flows, self._table(tile, leaf).T, precision="highest"))
+                return {"probs": [Columns(leaf.entry, x) for x in own]}
 
             rows = len(possible)
-            zeros = jnp.zeros((rows, domain.state_count + most), tile.totals.dtype)
-            probs, _ = self._flows(arithmetic, tile, records, jnp.ones((rows, 1)), absorb, zeros)
+            zeros = {"probs": jnp.zeros((rows, domain.state_count + most), tile.totals.dtype)}
+            sums, _ = self._flows(arithmetic, tile, records, jnp.ones((rows, 1)), parts, zeros)
+            probs = sums["probs"]
             seen = take(tile.states, domain.owners).T
             own = np.arange(domain.state_count) - domain.starts[domain.owners]
             probs = jnp.where(seen < 0, probs[:, : domain.state_count], seen == own[None])
@@ -260,15 +270,15 @@ class Draws(_Kernel):
 
     count: int
 
-    def tile_rows(self, platform: str, wanted: tuple[int, ...] = ()) -> int:
-        return max(1, super().tile_rows(platform) // max(1, self.count))
+    def tile_rows(self, wanted: tuple[int, ...] = ()) -> int:
+        return max(1, super().tile_rows() // max(1, self.count))
 
     def __call__(self, states: Array, seeds: Array, *weights: Array) -> list[Array]:
         partitions = len(self.regions.targets)
         visits = 2 * partitions + len(program_of(self.regions).leaves)
 
         def finish(
-            arithmetic: Arithmetic, tile: Tile, records: Record, possible: Array, seeds: Array
+            arithmetic: Arithmetic, tile: Tile, records: Any, possible: Array, seeds: Array
         ) -> list[Array]:
             walk = partial(self._walk, arithmetic, tile, records)
             samples = in_walks(walk, seeds, self.count, visits, weights[0].dtype)
@@ -282,7 +292,7 @@ class Draws(_Kernel):
         self,
         arithmetic: Arithmetic,
         tile: Tile,
-        records: Record,
+        records: Any,
         uniforms: Float[Array, "visits rows draws"],
     ) -> Int[Array, "rows draws V"]:
         regions, partitions = self.regions, len(self.regions.targets)
@@ -304,25 +314,24 @@ class Draws(_Kernel):
             left = None if record.shares is None else jnp.where(taken, UNOBSERVED, units)
             return [jnp.where(taken, part, UNOBSERVED) for part in parts], left, None
 
-        def absorb(states: Array, position: Array, leaf: Leaf, units: Array) -> Array:
+        def at_leaf(position: Array, leaf: Leaf, units: Array) -> tuple[Array, Array]:
             variable = entry(domain.owners.astype(np.int32), leaf.entry)
             state = units + (leaf.entry - entry(domain.starts.astype(np.int32), variable))
             if self._most_states:
                 shares = take(self._table(tile, leaf).T, jnp.maximum(units, 0))
                 own = drawn(shares, entry(uniforms, 2 * partitions + position))
                 state = jnp.where(leaf.size > 0, own, state)
-            old = entry(states, variable)
-            return states.at[variable].set(jnp.where((units >= 0) & (old < 0), state, old))
+            is_drawn = (units >= 0) & (entry(tile.states, variable) < 0)[:, None]
+            return variable, jnp.where(is_drawn, state, UNOBSERVED)
+
+        def absorb(states: Array, part: tuple[Array, Array]) -> Array:
+            """A walk reaches one leaf of each variable."""
+            return states.at[part[0]].max(part[1], mode="promise_in_bounds")
 
         at_root = jnp.zeros(uniforms.shape[1:], np.int32)
         start = jnp.broadcast_to(tile.states[..., None], (len(domain), *at_root.shape))
-        descent = Descent(UNOBSERVED, jnp.maximum, split, absorb)
-        return downward(regions, records, descent, at_root, start)[0].transpose(1, 2, 0)
-
-
-def _added(total: Array, part: Array, start: Array, axis: int) -> Array:
-    old = lax.dynamic_slice_in_dim(total, start, part.shape[axis], axis)
-    return lax.dynamic_update_slice_in_dim(total, old + part.astype(total.dtype), start, axis)
+        descent = Descent(UNOBSERVED, jnp.maximum, split, at_leaf, absorb)
+        return self._downward(records, descent, at_root, start)[0].transpose(1, 2, 0)
 
 
 def _row_by_row(function: Callable, rows: int) -> Callable:

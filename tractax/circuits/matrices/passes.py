@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tractax.circuits.matrices.arithmetic import (
     Arithmetic,
@@ -42,6 +42,25 @@ class Tile(NamedTuple):
         totals = entry(self.region_totals, entry(regions.targets.astype(np.int32), number))
         return arithmetic.of_logs(entry(self.matrices, number) - totals[None])
 
+    def leaf_logs(self, leaf: "Leaf", is_real: Array) -> Vectors:
+        """Its logarithms, which are zero at a gap."""
+        own = jnp.zeros((self.states.shape[1], self.totals.shape[1]), self.totals.dtype)
+        if len(self.tables):
+            rows, counts = self.table_rows(leaf, is_real)
+            own = jnp.where(
+                counts, take(self.tables, rows) - entry(self.totals, leaf.table)[None], 0
+            )
+        if self.soft is None:
+            return own
+        given = lax.dynamic_slice_in_dim(self.soft, leaf.entry, own.shape[1], axis=1)
+        return jnp.where((leaf.variable < 0) & is_real, given, own)
+
+    def table_rows(self, leaf: "Leaf", is_real: Array) -> tuple[Array, Bool[Array, "rows 1"]]:
+        """The row of the tables that each row of evidence picks, and whether it picks one."""
+        states = entry(self.states, jnp.maximum(leaf.variable, 0))
+        counts = (states >= 0) & (leaf.size > 0) & is_real
+        return leaf.start + jnp.maximum(states, 0), counts[:, None]
+
 
 class Leaf(NamedTuple):
     """A row of `Program.leaves`."""
@@ -67,12 +86,12 @@ class Record(NamedTuple):
 
 class Upward(NamedTuple):
     """Attributes:
-    records: Stacked over the partitions.
+    records: What the way down needs: here, each partition's `Record`, stacked.
     least: The least output of any partition.
     """
 
     log_z: Scales
-    records: Record
+    records: Any
     least: Float[Array, "..."]
 
 
@@ -81,6 +100,19 @@ def inputs_of(arithmetic: Arithmetic, products: list[Vectors]) -> Vectors:
         return products[0]
     pairs = arithmetic.multiply(products[0][:, :, None], products[1][:, None, :])
     return pairs.reshape(len(pairs), -1)
+
+
+def joined(
+    arithmetic: Arithmetic, old: tuple[Vectors, Scales], new: tuple[Vectors, Scales]
+) -> tuple[Vectors, Scales, tuple[Vectors, ...]]:
+    """The sum of two partitions, its scale, and their shares of it."""
+    scale, dtype = jnp.maximum(old[1], new[1]), new[0].dtype
+    parts = [
+        arithmetic.multiply(values, arithmetic.of_logs((own - scale).astype(dtype))[:, None])
+        for values, own in (new, old)
+    ]
+    total = arithmetic.add(*parts)
+    return total, scale, tuple(arithmetic.ratio(part, total) for part in parts)
 
 
 def _on_device(regions: Regions) -> Program:
@@ -104,19 +136,11 @@ def _products(
 
     def of_leaf(at: Array, end: Array, is_log: bool) -> Vectors:
         """Its values; or those of a gap, from `end` on."""
-        leaf, own = Leaf(*entry(program.leaves, at)), jnp.zeros(size, dtype)
-        if len(tile.tables):
-            states = entry(tile.states, jnp.maximum(leaf.variable, 0))
-            counts = ((states >= 0) & (leaf.size > 0) & (at < end))[:, None]
-            rows = leaf.start + jnp.maximum(states, 0)
-            if factors is not None and not is_log:
-                return jnp.where(counts, take(factors, rows), arithmetic.one)
-            own = take(tile.tables, rows) - entry(tile.totals, leaf.table)[None]
-            own = jnp.where(counts, own, 0)
-        if tile.soft is None:
-            return own
-        given = lax.dynamic_slice_in_dim(tile.soft, leaf.entry, regions.width, axis=1)
-        return jnp.where((leaf.variable < 0) & (at < end), given, own)
+        leaf = Leaf(*entry(program.leaves, at))
+        if factors is None or is_log:
+            return tile.leaf_logs(leaf, at < end)
+        rows, counts = tile.table_rows(leaf, at < end)
+        return jnp.where(counts, take(factors, rows), arithmetic.one)
 
     def product(number: Array, buffer: Array, scales: Array) -> tuple[Vectors, Scales]:
         first, end = (entry(program.leaf_starts, number + n) for n in (0, 1))
@@ -162,16 +186,6 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
     shape, dtype = (tile.states.shape[1], regions.width), tile.totals.dtype
     product = _products(regions, arithmetic, tile)
 
-    def joined(old: tuple[Vectors, Scales], new: tuple[Vectors, Scales]) -> tuple:
-        """The sum of two partitions, its scale, and their shares of it."""
-        scale = jnp.maximum(old[1], new[1])
-        parts = [
-            arithmetic.multiply(values, arithmetic.of_logs((own - scale).astype(dtype))[:, None])
-            for values, own in (new, old)
-        ]
-        total = arithmetic.add(*parts)
-        return total, scale, tuple(arithmetic.ratio(part, total) for part in parts)
-
     def step(carried: tuple, number: Array) -> tuple[tuple, Record]:
         buffer, scales, least = carried
         found = [product(number * arity + n, buffer, scales) for n in range(arity)]
@@ -183,7 +197,9 @@ def upward(regions: Regions, arithmetic: Arithmetic, tile: Tile) -> Upward:
             total, scale, shares = lax.cond(
                 entry(program.opens, number),
                 lambda: (outputs, scale, (jnp.ones_like(outputs), jnp.zeros_like(outputs))),
-                lambda: joined((entry(buffer, target), entry(scales, target)), (outputs, scale)),
+                lambda: joined(
+                    arithmetic, (entry(buffer, target), entry(scales, target)), (outputs, scale)
+                ),
             )
         message, top = arithmetic.rescaled(total)
         following = _put(buffer, message, target), _put(scales, scale + top, target)
@@ -205,13 +221,15 @@ class Descent(NamedTuple):
         merge: Joins what two parents send.
         split: `(number, record, arrived)` gives what each product gets, what is left for the
             region's other partitions, and a result to keep.
-        absorb: `(total, position, leaf, arrived)` gives the next total.
+        at_leaf: `(position, leaf, arrived)` gives a leaf's part of the total.
+        absorb: `(total, part)` gives the next total. It also takes many parts, stacked.
     """
 
     nothing: float
     merge: Callable[[Array, Array], Array]
     split: Callable[[Array, Record, Array], tuple[list[Array], Array | None, Any]]
-    absorb: Callable[[Any, Array, Leaf, Array], Any]
+    at_leaf: Callable[[Array, Leaf, Array], Any]
+    absorb: Callable[[Any, Any], Any]
 
 
 def downward(
@@ -241,7 +259,9 @@ def downward(
                 )
 
             def to_leaf(at: Array, total: Any, arrived: Array = arrived) -> Any:
-                return descent.absorb(total, at, Leaf(*entry(program.leaves, at)), arrived)
+                return descent.absorb(
+                    total, descent.at_leaf(at, Leaf(*entry(program.leaves, at)), arrived)
+                )
 
             def span(starts: Array, product: Array = number * arity + n) -> tuple[Array, Array]:
                 return entry(starts, product), entry(starts, product + 1)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from tractax.circuits.structures.regions import Regions
 from tractax.core.arrays import starts_of
 
-_MOST_AT_ONCE = 4
+MOST_AT_ONCE = 4
 
 ONES = 0
 """The slot that holds a message of ones, for padding."""
@@ -63,10 +63,10 @@ def program_of(regions: Regions) -> Program:
     )
     listed = rows[[leaf for own in leaves for leaf in own]]
     return Program(
-        np.concatenate([listed, np.zeros((_MOST_AT_ONCE, 5), int)]).astype(np.int32),
+        np.concatenate([listed, np.zeros((MOST_AT_ONCE, 5), int)]).astype(np.int32),
         starts_of(list(map(len, leaves))).astype(np.int32),
         np.array(
-            [slots[region] for own in used for region in own] + [ONES] * _MOST_AT_ONCE, np.int32
+            [slots[region] for own in used for region in own] + [ONES] * MOST_AT_ONCE, np.int32
         ),
         starts_of(list(map(len, used))).astype(np.int32),
         np.array([slots[region] for region in regions.targets], np.int32),
@@ -85,7 +85,7 @@ def shapes_of(regions: Regions) -> tuple[list[Shape], Int[np.ndarray, " products
     kinds, shapes = np.sign(counts) @ [2, 1], []
     for own in (counts[kinds == kind] for kind in (1, 2, 3)):
         if len(own) > len(counts) // 32:
-            usual = np.quantile(own, 0.95, axis=0, method="higher").clip(max=_MOST_AT_ONCE)
+            usual = np.quantile(own, 0.95, axis=0, method="higher").clip(max=MOST_AT_ONCE)
             shapes.append(Shape(*usual.tolist()))
     fits = [(counts <= shape).all(axis=1) for shape in shapes]
     return shapes, np.argmax([*fits, np.ones(len(counts), bool)], axis=0).astype(np.int32)

@@ -7,6 +7,8 @@ buffer, in vector instructions. Each departure below cost a factor of three or m
   a `switch` of its own, where XLA cannot merge it with the other.
 - The reads must not be fused with the write. The `switch` also keeps those apart.
 - The tape must not look constant, or it is compiled into every branch.
+
+An accelerator has no branches: it selects among the kinds of step.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +17,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from tractax.circuits.tape.format import Kind, Tape
+from tractax.circuits.tape.format import ZERO, Kind, Tape
 from tractax.circuits.tape.tuning import in_one_kernel
 from tractax.core.arithmetic import Arithmetic
 from tractax.core.arrays import entry, take
-from tractax.core.semirings import Element, Semiring
+from tractax.core.devices import wants_wide_steps
+from tractax.core.semirings import Element, Semiring, select
 
 _put = partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
 
@@ -76,26 +80,10 @@ def run(
             take(tape.patterns, entry(tape.pattern_of, step)) + entry(tape.bases, step)[..., None]
         )
 
-        def pairs(kind: Kind) -> list[tuple[Element, Element]]:
-            left, right = addresses[:, : kind.fan_in]
-            if not kind.weighted:
-                return [
-                    (read(buffer, a), read(buffer, b)) for a, b in zip(left, right, strict=True)
-                ]
-            factors = read(weights, right)
-            return [
-                (read(buffer, a), jax.tree.map(lambda w, k=k: w[k], factors))
-                for k, a in enumerate(left)
-            ]
-
-        def by_kind(look: Callable[[Semiring, Sequence], Element]) -> Element:
-            branches: list[Callable[[], Element]] = [
-                lambda k=kind: look(semirings[k.maximises], pairs(k)) for kind in tape.kinds
-            ]
-            if len(branches) == 1:  # XLA removes a switch that has no choice
-                branches.append(lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(branches[0])))
-            return lax.switch(entry(tape.kind_of, step), branches)
-
+        look_at = _selected if wants_wide_steps() else _switched
+        by_kind = partial(
+            look_at, tape, semirings, buffer, weights, entry(tape.kind_of, step), addresses
+        )
         survey = (
             by_kind(lambda semiring, pairs: semiring.survey(pairs))
             if semirings[0].surveys
@@ -109,7 +97,7 @@ def run(
 
     def passes(buffer: Element) -> Element:
         steps = len(tape.pages)
-        if worthwhile is None or tape.upward == steps:
+        if worthwhile is None or tape.upward == steps or wants_wide_steps():
             return lax.fori_loop(0, steps, advance, buffer)
         go_on = worthwhile
 
@@ -122,3 +110,50 @@ def run(
 
     # A user's semiring may hold operations, such as a sort, that one kernel cannot.
     return in_one_kernel(passes, buffer) if isinstance(semirings[0], Arithmetic) else passes(buffer)
+
+
+def _switched(
+    tape: Tape,
+    semirings: tuple[Semiring, Semiring],
+    buffer: Element,
+    weights: Element,
+    kind: Int[Array, ""],
+    addresses: Int[Array, "2 fan_in page"],
+    look: Callable[[Semiring, Sequence], Element],
+) -> Element:
+    """`look` at a step's pairs of operands, in the branch for its kind."""
+
+    def branch(own: Kind) -> Element:
+        left, right = addresses[:, : own.fan_in]
+        if own.weighted:
+            factors = read(weights, right)
+            others = [jax.tree.map(lambda w, k=k: w[k], factors) for k in range(own.fan_in)]
+        else:
+            others = [read(buffer, b) for b in right]
+        pairs = [(read(buffer, a), other) for a, other in zip(left, others, strict=True)]
+        return look(semirings[own.maximises], pairs)
+
+    branches: list[Callable[[], Element]] = [partial(branch, own) for own in tape.kinds]
+    if len(branches) == 1:  # XLA removes a switch that has no choice
+        branches.append(lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(branches[0])))
+    return lax.switch(kind, branches)
+
+
+def _selected(
+    tape: Tape,
+    semirings: tuple[Semiring, Semiring],
+    buffer: Element,
+    weights: Element,
+    kind: Int[Array, ""],
+    addresses: Int[Array, "2 fan_in page"],
+    look: Callable[[Semiring, Sequence], Element],
+) -> Element:
+    """The same, with no branch. What a step does not use, it reads from `ZERO`."""
+    _, weighted, maximises = entry(np.array(tape.kinds, np.int32), kind) > 0
+    pairs = []
+    for left, right in zip(*addresses, strict=True):
+        node = read(buffer, jnp.where(weighted, ZERO, right))
+        weight = read(weights, jnp.where(weighted, right, ZERO))
+        pairs.append((read(buffer, left), select(weighted, weight, node)))
+    looks = [look(semirings[way], pairs) for way in sorted({own.maximises for own in tape.kinds})]
+    return select(maximises, looks[-1], looks[0])

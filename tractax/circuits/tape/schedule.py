@@ -9,6 +9,7 @@ import numpy as np
 
 from tractax.circuits.plan import Plan
 from tractax.circuits.tape.format import Tape
+from tractax.circuits.tape.tuning import StepShape, step_shape
 from tractax.circuits.tape.waves import Job, Scheduler
 from tractax.circuits.tape.wires import Wired
 
@@ -28,10 +29,14 @@ class Goal:
     descent: Literal["largest", "random"] | None = None
 
 
-@lru_cache(maxsize=16)
 def schedule(plan: Plan, goal: Goal) -> Tape:
     """The tape that computes a goal, in time about linear in the number of listed terms."""
-    scheduler = Scheduler(plan, keep=goal.descent is not None)
+    return _schedule(plan, goal, step_shape(plan))
+
+
+@lru_cache(maxsize=16)
+def _schedule(plan: Plan, goal: Goal, shape: StepShape) -> Tape:
+    scheduler = Scheduler(plan, shape, keep=goal.descent is not None)
     upward = [
         Job(
             c.target, c.left, c.right, c.terms, (0, 1, 2), c.maximises and goal.descent == "largest"

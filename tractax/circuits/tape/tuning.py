@@ -1,7 +1,6 @@
 """The sizes of steps and tiles, and hints to XLA. They change the speed and never the answer.
 
-The CPU figures come from sweeps over the networks in `benchmarks`. Those for accelerators are a
-guess: as many rows as a bounded buffer takes.
+They come from sweeps over the networks in `benchmarks`.
 """
 
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from tractax.circuits.plan import Plan
 from tractax.circuits.tape.format import Tape
+from tractax.core.devices import wants_wide_steps
 from tractax.core.tiling import VECTOR_ROWS
 
 _PAGES = {300: 4, 1000: 8, 3000: 16, 30_000: 32, 100_000: 64, 200_000: 256, 5_000_000: 512}
@@ -20,21 +20,28 @@ _PAGES = {300: 4, 1000: 8, 3000: 16, 30_000: 32, 100_000: 64, 200_000: 256, 5_00
 _LARGEST_PAGE = 1024
 FULL_TILE = 128
 """The most rows in a tile on a CPU."""
-_MOST_VALUES = 2**27
-"""The most addresses times rows in a tile, unless it has one row."""
+_MOST_VALUES, _MOST_WIDE_VALUES = 2**27, 2**29
+"""The most addresses times rows in a tile, unless it has one row: on a CPU, and elsewhere."""
+WIDER, WIDE_FAN_IN = 4, 4
+
+StepShape = tuple[int, tuple[int, ...]]
 
 
-def step_shape(plan: Plan) -> tuple[int, tuple[int, ...]]:
+def step_shape(plan: Plan) -> StepShape:
     """The nodes in a page, and the fan-ins of steps. Each fan-in adds to the compile time."""
     nodes = plan.node_count
     page = next((page for below, page in _PAGES.items() if nodes < below), _LARGEST_PAGE)
+    if wants_wide_steps():
+        return WIDER * page, (WIDE_FAN_IN,)
     return page, (2, 4) if nodes < 3000 else (2, 4, 8)
 
 
-def tile_rows(tape: Tape, platform: str) -> int:
+def tile_rows(tape: Tape) -> int:
+    if wants_wide_steps():
+        return max(1, min(2**17, _MOST_WIDE_VALUES // tape.size))
     # A step on many nodes is large enough with fewer rows, which miss the cache less.
-    on_cpu = max(VECTOR_ROWS, min(FULL_TILE, 2**14 // tape.page_size))
-    return max(1, min(on_cpu if platform == "cpu" else 2**16, _MOST_VALUES // tape.size))
+    cached = max(VECTOR_ROWS, min(FULL_TILE, 2**14 // tape.page_size))
+    return max(1, min(cached, _MOST_VALUES // tape.size))
 
 
 def in_one_kernel(loop: Callable[[Any], Any], state: Any) -> Any:
@@ -43,7 +50,7 @@ def in_one_kernel(loop: Callable[[Any], Any], state: Any) -> Any:
     jax 0.12 does this by itself. Earlier releases hand each step to threads, which takes up to ten
     times as long, unless the call has the attributes that XLA gives to small loops.
     """
-    if jax.__version_info__ >= (0, 12):
+    if jax.__version_info__ >= (0, 12) or wants_wide_steps():
         return loop(state)
     # XLA aborts if such a call has an unused operand, which is what it makes of a constant one. So
     # everything that the loop reads, through its closure too, is passed behind a barrier.

@@ -11,7 +11,7 @@ import numpy as np
 from tractax.circuits.plan import Dense, Plan, Sparse
 from tractax.circuits.tape.format import FIRST_INPUT, ONE, ZERO, Tape
 from tractax.circuits.tape.pages import shared_pages
-from tractax.circuits.tape.tuning import step_shape
+from tractax.circuits.tape.tuning import StepShape
 from tractax.circuits.tape.writer import Block, Placement, Writer
 from tractax.core.arrays import Indices, run_of, starts_of
 
@@ -44,9 +44,9 @@ class _Sum(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, keep: bool) -> None:
+    def __init__(self, plan: Plan, shape: StepShape, keep: bool) -> None:
         self.plan = plan
-        self.writer = Writer(*step_shape(plan), FIRST_INPUT + len(plan.leaves), keep)
+        self.writer = Writer(*shape, FIRST_INPUT + len(plan.leaves), keep)
         self.places: dict[int, Placement] = {
             layer: Block(ONE if source == "one" else FIRST_INPUT + start)
             for layer, (source, start) in enumerate(plan.inputs)
