@@ -2,6 +2,6 @@
 
 harness    timing, isolation and the table that is printed
 workloads  the models and rows that are timed
-peers      the other libraries, each used its quickest way; `torch_peers` has those on PyTorch
+peers      the other libraries, each used its quickest way; `*_peer*` run as programs
 exact, families, fitting, circuits   the suites
 """

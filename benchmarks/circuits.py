@@ -1,12 +1,8 @@
 """Learned circuits against cirkit and published likelihoods, and logic circuits against KLay."""
 
-import json
 import math
 import os
 import re
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +15,7 @@ import pandas as pd
 
 import tractax as tx
 from benchmarks import workloads
-from benchmarks.harness import Figures, agree, once, peak_megabytes, seconds, suite
+from benchmarks.harness import Figures, agree, elsewhere, once, peak_megabytes, seconds, suite
 from tractax.learning import StochasticEM
 
 KEY = jax.random.key(0)
@@ -38,12 +34,7 @@ def _splits(name: str) -> Any:
     return np.load(workloads.data("density", f"{name}.npz"))
 
 
-def _on_torch(peer: str, arrays: dict[str, Any], *arguments: str) -> dict[str, Any]:
-    python, program = os.environ.get("TORCH_PYTHON", sys.executable), "benchmarks.torch_peers"
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder, "given.npz"), **arrays)
-        command = [python, "-m", program, peer, path, *arguments]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+_on_torch = partial(elsewhere, "torch_peers")
 
 
 def layered_model(case: str) -> tuple[tx.Circuit, jax.Array]:
@@ -75,7 +66,7 @@ def _same_model(circuit: tx.Circuit, rows: jax.Array, peer: str, way: str) -> di
         "arities": regions.arities,
         "rows": rows,
     }
-    return _on_torch(peer, arrays, way)
+    return _on_torch(arrays, peer, way)
 
 
 def _layered(case: str, peer: tuple[str, str] | None) -> Figures:
@@ -185,7 +176,7 @@ def _klay(path: Path, weights: jax.Array, expected: jax.Array) -> list[float]:
         with np.errstate(divide="ignore"):
             if not np.allclose(logarithm(forward(given).ravel()), expected, 1e-4, 1e-4):
                 continue
-        found = _on_torch("klay", {"weights": weights}, str(path), semiring)
+        found = _on_torch({"weights": weights}, "klay", str(path), semiring)
         times += [[found["forward"], found["both"]], [seconds(partial(forward, given)), math.inf]]
         if semiring == "log":  # on JAX, the other has no gradient
             both = jax.jit(jax.value_and_grad(lambda x, f=forward: f(x).sum()))

@@ -60,7 +60,7 @@ def _compiled_knowledge(tables: peers.Tables, rows: np.ndarray) -> tuple | None:
 
 
 def _against_compiled_knowledge(tables: peers.Tables, rows: np.ndarray, probs: jax.Array) -> float:
-    """Infinite if it is not installed (it needs Python 3.12), or takes too long to compile."""
+    """Infinite if it is not installed, or takes too long to compile."""
     if not HAS_CK:
         return math.inf
     if not (found := isolated(_compiled_knowledge, tables, rows[:5000], limit=PEER_LIMIT + 6)):

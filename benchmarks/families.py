@@ -213,7 +213,7 @@ def families(name: str, peers: bool) -> Figures:
                 given = argument
             try:
                 time, _, result = _timed(verbs[verb], theirs, given)
-            except (NotImplementedError, AttributeError):
+            except NotImplementedError, AttributeError:
                 continue
             agrees = verb == "sample" or np.allclose(result, answer, rtol=1e-2, atol=1e-2)
             times.append((time, peer if agrees else f"{peer}, differs"))

@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from scipy.special import digamma
 
 import tractax as tx
 from benchmarks import workloads
-from benchmarks.harness import Figures, once, peak_megabytes, seconds, suite
+from benchmarks.harness import Figures, elsewhere, once, peak_megabytes, seconds, suite
 from tractax import expfam as ef
 from tractax import models
 from tractax.inference import SVI, CoordinateAscent
@@ -229,28 +230,11 @@ def _lda(library: str, size: int, sweeps: int, counts: Any, seed: int) -> Any:
         return tx.fit(
             models.LDA(50), counts, passes=5, batch_size=size, **options
         ).model.topics.concentration
-    if library == "scikit-learn":
-        from sklearn.decomposition import LatentDirichletAllocation
+    from sklearn.decomposition import LatentDirichletAllocation
 
-        options = {"batch_size": size, "max_doc_update_iter": sweeps, "random_state": seed}
-        return (
-            LatentDirichletAllocation(50, learning_method="online", max_iter=5, **options)
-            .fit(counts)
-            .components_
-        )
-    from gensim.models import LdaModel
-
-    documents, words = counts
-    return LdaModel(
-        documents,
-        50,
-        words,
-        passes=5,
-        chunksize=size,
-        iterations=sweeps,
-        eval_every=None,
-        random_state=seed,
-    ).state.get_lambda()
+    options = {"batch_size": size, "max_doc_update_iter": sweeps, "random_state": seed}
+    peer = LatentDirichletAllocation(50, learning_method="online", max_iter=5, **options)
+    return peer.fit(counts).components_
 
 
 _SETTINGS = [
@@ -265,19 +249,17 @@ _SETTINGS = [
 def topics(case: str, peers: bool) -> Figures:
     """LDA with 50 topics on the AP corpus: library, batch, most updates of a document."""
     (library, size, sweeps), corpus = case.split(), Corpus()
-    counts: Any = corpus.train
     if library != "Tractax" and not peers:
         return dict.fromkeys(["first call, s", "documents/s", "perplexity"])
     if library == "gensim":
-        counts = (
-            [list(zip(row.indices.tolist(), row.data.tolist(), strict=True)) for row in counts],
-            {n: str(n) for n in range(counts.shape[1])},
-        )
-    seeds = {"Tractax": [0, 0, 1, 2], "gensim": [0]}.get(library, [0, 1, 2])  # the first compiles
-    fits = [
-        once(lambda seed=seed: _lda(library, int(size), int(sweeps), counts, seed))
-        for seed in seeds
-    ]
+        found = elsewhere("gensim_peer", {"counts": corpus.train.toarray()}, size, sweeps)
+        fits = [(found["seconds"], found["topics"])]
+    else:
+        seeds = [0, 0, 1, 2] if library == "Tractax" else [0, 1, 2]  # our first compiles
+        fits = [
+            once(partial(_lda, library, int(size), int(sweeps), corpus.train, seed))
+            for seed in seeds
+        ]
     return {
         "first call, s": fits[0][0],
         "documents/s": 10_000 / float(np.median([took for took, _ in fits[-3:]])),

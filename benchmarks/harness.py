@@ -1,11 +1,16 @@
 """A suite is a function from the name of a case to figures. Each case runs in a new process."""
 
+import json
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -88,6 +93,15 @@ def isolated(function: Callable, *arguments: Any, limit: float | None = None) ->
 
 def _send_result(sender: Any, function: Callable, arguments: tuple) -> None:
     sender.send(function(*arguments))
+
+
+def elsewhere(program: str, arrays: dict[str, Any], *arguments: str) -> dict[str, Any]:
+    """What one of our programs prints for some arrays, in the interpreter `PEER_PYTHON`."""
+    python = os.environ.get("PEER_PYTHON", sys.executable)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "given.npz"), **arrays)
+        command = [python, "-m", f"benchmarks.{program}", path, *arguments]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def report(name: str, only: Sequence[str], peers: bool) -> None:

@@ -1,6 +1,6 @@
 """cirkit, PyJuice and KLay on PyTorch. This runs as a program of its own, and imports no JAX.
 
-cirkit pins SciPy, so it may need another environment, whose interpreter `TORCH_PYTHON` names.
+cirkit pins SciPy, so it may need another environment, whose interpreter `PEER_PYTHON` names.
 """
 
 import contextlib
@@ -129,7 +129,7 @@ def klay(path: str, sdd: str, semiring: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    peer = {"cirkit": cirkit, "pyjuice": pyjuice, "klay": klay}[sys.argv[1]]
+    peer = {"cirkit": cirkit, "pyjuice": pyjuice, "klay": klay}[sys.argv[2]]
     with contextlib.redirect_stdout(sys.stderr):
-        found = peer(*sys.argv[2:])
+        found = peer(sys.argv[1], *sys.argv[3:])
     print(json.dumps(found))

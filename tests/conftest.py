@@ -18,8 +18,6 @@ QUICK = {
     "xla_gpu_autotune_level": 0,
 }
 """The tests compile thousands of small programs, which these options do in half the time."""
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 
 @pytest.fixture(scope="session")

@@ -155,8 +155,8 @@ FORMS = {
         lambda x: (log(x), log(x) ** 2),
     ),
     "DiagonalNormal": Form(
-        lambda m, s: [eta for pair in map(NORMAL.natural, m, s) for eta in pair],
-        lambda *eta: sum(map(normal, eta[::2], eta[1::2])),
+        lambda m, s: [eta for pair in map(NORMAL.natural, m, s, strict=True) for eta in pair],
+        lambda *eta: sum(map(normal, eta[::2], eta[1::2], strict=True)),
         lambda x: [t for pair in map(NORMAL.statistics, x) for t in pair],
     ),
     "MultivariateNormal": Form(

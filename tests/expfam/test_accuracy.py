@@ -211,7 +211,7 @@ def test_densities_entropies_and_divergences(case):
     for q in (near, far):
         divergences = np.asarray(tx.kl(p, q))
         assert (divergences >= 0).all()
-        right = list(map(textbook.Member.kl, members, exactly(q)))
+        right = list(map(textbook.Member.kl, members, exactly(q), strict=True))
         assert_within(divergences, right, 1e-3, 1e-6, p)
     assert (np.asarray(tx.kl(p, p)) < 1e-9).all()
 

@@ -65,7 +65,7 @@ def test_it_chains_and_takes_other_leaves():
     targets = ef.Categorical([0.2, 0, 0.8]), ef.VonMisesFisher([0, 0.6, -0.8], 5)
 
     def loss(params):
-        return sum(map(tx.kl, params["q"], targets)) + (params["w"] - 2) ** 2
+        return sum(map(tx.kl, params["q"], targets, strict=True)) + (params["w"] - 2) ** 2
 
     start = {"q": (ef.Categorical([0.5, 0, 0.5]), ef.VonMisesFisher([0, 0, 1], 0)), "w": 0.0}
     assert loss(jax.tree.map(lambda x: x[-1], trained(loss, start, optimiser, 100))) < 1e-6
@@ -83,7 +83,7 @@ def test_an_ordinary_optimiser_leaves_counts_and_zeros_alone():
     start = tx.unconstrain([ef.Wishart(2, np.eye(2)), ef.Multinomial(5, [0.5, 0, 0.5])])
 
     def loss(raw):
-        return sum(map(tx.kl, tx.constrain(raw), targets))
+        return sum(map(tx.kl, tx.constrain(raw), targets, strict=True))
 
     last = jax.tree.map(lambda x: x[-1], trained(loss, start, optax.adamw(0.05), 1000))
     assert loss(last) < 1e-4

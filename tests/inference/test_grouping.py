@@ -23,7 +23,7 @@ def test_groups_change_no_answer(make, monkeypatch):
     grouping.answered(lambda circuit, e: plans.append(circuit.plan) or e.states, model, evidence)
     assert 1 < len(set(plans)) < 5
 
-    weights = list(map(tables.weights, states, logs))
+    weights = list(map(tables.weights, states, logs, strict=True))
     probs = tx.marginals(model, evidence).probs
     assert_allclose(probs.reshape(150, -1), list(map(oracle.marginals, weights)), atol=1e-5)
     shares = [row.sum() / tables.weights().sum() for row in weights]

@@ -27,7 +27,7 @@ class Case:
             self.model = tx.compile(self.model, observed=observed and [f"v{i}" for i in observed])
         named, logs = oracle.random_soft(seed, sizes, ROWS) if soft else (None, [None] * ROWS)
         self.evidence = tx.evidence(self.model, self.states, log_likelihood=named)
-        self.weights = list(map(self.tables.weights, self.states, logs))
+        self.weights = list(map(self.tables.weights, self.states, logs, strict=True))
         self.totals = np.array([weights.sum() for weights in self.weights])
         self.deterministic = getattr(self.model, "deterministic", True)
         assert (self.totals > 0).sum() >= 5

@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float, Int
+lazy import scipy.sparse
 
 from tractax.core.arrays import AnyArray, ranges, run_of, starts_of
 
@@ -36,7 +36,7 @@ class Bags(eqx.Module):
     span: int = eqx.field(static=True)
 
     @staticmethod
-    def of_sparse(matrix: scipy.sparse.csr_array, least: int = 0) -> "Bags":
+    def of_sparse(matrix: scipy.sparse.csr_array, least: int = 0) -> Bags:
         """`least` strips are kept, so that several batches can share their shapes."""
         (rows, size), lengths = matrix.shape, np.diff(matrix.indptr)  # pyright: ignore
         needed = strips_of(matrix)
@@ -55,7 +55,7 @@ class Bags(eqx.Module):
         )
 
     @staticmethod
-    def of_traced(counts: Float[Array, "rows size"]) -> "Bags":
+    def of_traced(counts: Float[Array, "rows size"]) -> Bags:
         """With a strip for each whole row, since its zeros cannot be found."""
         (rows, size), numbers = counts.shape, jnp.arange(len(counts), dtype=np.int32)
         words, tile = jnp.arange(size, dtype=np.int32), max(1, min(rows, _TILE * 128 // size))
@@ -66,7 +66,7 @@ class Bags(eqx.Module):
     def __len__(self) -> int:
         return self.firsts.shape[-1]
 
-    def window(self, start: Any, rows: int) -> "Bags":
+    def window(self, start: Any, rows: int) -> Bags:
         """So many rows, at most `tile`. Strips of other rows are emptied."""
         if rows == len(self):
             return self

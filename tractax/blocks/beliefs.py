@@ -38,7 +38,7 @@ class Belief(eqx.Module):
     shift: Statistics = None
 
     @staticmethod
-    def of(family: Family) -> "Belief":
+    def of(family: Family) -> Belief:
         if isinstance(family, Die):
             family = family._at(_normalised(family._natural()))
         return Belief(family)
@@ -50,7 +50,7 @@ class Belief(eqx.Module):
             member = member._shifted(self.family.loc)
         return member._natural()
 
-    def at(self, natural: Statistics) -> "Belief":
+    def at(self, natural: Statistics) -> Belief:
         """The inverse of `natural`."""
         family = self.family._at(natural)
         return Belief.of(family._shifted(-self.family.loc) if family._location else family)
@@ -58,13 +58,13 @@ class Belief(eqx.Module):
     def probed(self, shift: Statistics) -> Self:
         return type(self)(self.family, self.value, shift)
 
-    def at_peak(self) -> "Belief":
+    def at_peak(self) -> Belief:
         return self.at_point(peak(self.family).value)
 
-    def at_draw(self, key: PRNGKeyArray) -> "Belief":
+    def at_draw(self, key: PRNGKeyArray) -> Belief:
         return self.at_point(self.family._sample(key, self.family.batch_shape))
 
-    def at_point(self, value: Value) -> "Belief":
+    def at_point(self, value: Value) -> Belief:
         value = jax.tree.map(lambda x: x.astype(float), value)
         location = {self.family._location: jax.tree.leaves(value)[0]}
         return Belief(self.family._mapped(location.get), value)

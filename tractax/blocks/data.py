@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import lax
+lazy import scipy.sparse
 
 from tractax.blocks.bags import Bags
 from tractax.core.arrays import first_of
@@ -48,7 +48,7 @@ class Batch(eqx.Module):
         """Of a stack of batches, one or some."""
         return jax.tree.map(lambda x: x[index], self)
 
-    def window(self, start: Any, rows: int) -> "Batch":
+    def window(self, start: Any, rows: int) -> Batch:
         def part(x: Any) -> Any:
             return (
                 x.window(start, rows)

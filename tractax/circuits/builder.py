@@ -53,7 +53,7 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Product:
-    children: Iterable["Part"]
+    children: Iterable[Part]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "children", _parts(self.children, "Product"))
@@ -63,7 +63,7 @@ class Product:
 class Sum:
     """A weighted sum. The weights may be traced, and by default are equal."""
 
-    children: Iterable["Part"]
+    children: Iterable[Part]
     weights: Any = None
 
     def __post_init__(self) -> None:

@@ -57,7 +57,7 @@ class Circuit(eqx.Module):
         """All its leaves as one vector. They are unconstrained: positive ones are logarithms."""
         return ravel_pytree(self)[0]
 
-    def with_parameters(self, parameters: Float[Array, " P"]) -> "Circuit":
+    def with_parameters(self, parameters: Float[Array, " P"]) -> Circuit:
         """The circuit with other `parameters`, such as a neural network's output for one row."""
         if jnp.shape(parameters) != (size := self.parameter_count,):
             raise ModelError(

@@ -37,7 +37,7 @@ class SumProduct(eqx.Module):
     @staticmethod
     def of(
         structure: Wiring | Regions, logits: Sequence[AnyArray], families: Sequence[Family]
-    ) -> "SumProduct":
+    ) -> SumProduct:
         _require_one_measure(structure.choices, families)
         arrays = tuple(
             jnp.asarray(x, x.dtype if isinstance(x, jax.Array) else float) for x in logits
@@ -69,12 +69,16 @@ class SumProduct(eqx.Module):
     def log_arrays(self) -> list[Float[Array, "..."]]:
         """The log weights, in the shapes of `logits`."""
         logits = self.checked_logits()
-        return list(map(log_normalised, logits, self.structure.runs)) if self.normalised else logits
+        return (
+            list(map(log_normalised, logits, self.structure.runs, strict=True))
+            if self.normalised
+            else logits
+        )
 
     def log_weights(self) -> Float[Array, " P"]:
         return jnp.concatenate([array.ravel() for array in self.log_arrays()])
 
-    def with_logits(self, logits: Sequence[Array]) -> "SumProduct":
+    def with_logits(self, logits: Sequence[Array]) -> SumProduct:
         return dataclasses.replace(self, logits=tuple(logits))
 
 
@@ -84,7 +88,7 @@ def log_weights(weights: Any, count: int, normalised: bool) -> Any:
         weights = as_floats(
             np.full(count, 1 / count if normalised else 1) if weights is None else weights
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ModelError("the weights are not numbers") from None
     if weights.shape != (count,):
         raise ModelError(f"there are {count} terms, but weights of the shape {weights.shape}")

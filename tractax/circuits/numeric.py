@@ -122,7 +122,7 @@ def _comparable(banks: list[Bank], logs: list[Array]) -> list[Array]:
         )
 
     return jax.lax.cond(
-        (finite == jnp.inf).any(), lambda: list(map(ranked, banks, logs)), lambda: logs
+        (finite == jnp.inf).any(), lambda: list(map(ranked, banks, logs, strict=True)), lambda: logs
     )
 
 

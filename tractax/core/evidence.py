@@ -43,7 +43,7 @@ class Evidence(eqx.Module):
     bounded: tuple[int, ...] = eqx.field(static=True, default=())
 
     @staticmethod
-    def of_nothing(domain: Domain) -> "Evidence":
+    def of_nothing(domain: Domain) -> Evidence:
         return Evidence(domain, gaps_of(domain))
 
     @property
@@ -51,7 +51,7 @@ class Evidence(eqx.Module):
         """The shape of the batch of rows."""
         return self.states.shape[:-1]
 
-    def __getitem__(self, rows: Any) -> "Evidence":
+    def __getitem__(self, rows: Any) -> Evidence:
         """Some of the rows, by an index into the batch."""
         if not self.shape or (isinstance(rows, tuple) and len(rows) > len(self.shape)):
             raise IndexError(f"evidence is indexed by its rows, which have the shape {self.shape}")
@@ -65,7 +65,7 @@ class Evidence(eqx.Module):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator["Evidence"]:
+    def __iter__(self) -> Iterator[Evidence]:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
@@ -104,6 +104,10 @@ def named_values(domain: Domain, row: Real[np.ndarray, " V"]) -> dict[str, Any]:
 def is_known(array: Any) -> bool:
     """Whether the host can read an array: it is not traced, and not partly on other hosts."""
     return not is_traced(array) and getattr(array, "is_fully_addressable", True)
+
+
+def has_known_nan(array: Any) -> bool:
+    return is_known(array) and bool(np.isnan(array).any())
 
 
 def checked_states(domain: Domain, states: Any) -> Real[AnyArray, "*batch V"]:

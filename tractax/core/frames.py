@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 from jaxtyping import Float, Int, Real
+lazy import narwhals as nw
 
 from tractax.core.errors import EvidenceError, QueryError, listing
 from tractax.core.evidence import UNOBSERVED, gaps_of

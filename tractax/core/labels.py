@@ -93,7 +93,7 @@ def _binary(states: Sequence[str]) -> bool:
 def _number(text: Any) -> float:
     try:
         return float(text)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return math.nan
 
 

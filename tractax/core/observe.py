@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from jaxtyping import Float
+lazy import narwhals as nw
 
 from tractax.core.arrays import AnyArray, as_floats, is_traced
 from tractax.core.errors import EvidenceError
@@ -154,7 +154,7 @@ def _numbers(variable: Variable, value: Any) -> AnyArray:
 def _ends(variable: Variable, interval: Interval) -> tuple[AnyArray, AnyArray]:
     try:
         low, high = as_floats(interval.low), as_floats(interval.high)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise EvidenceError(f"the ends of {variable.name!r} are not numbers: {interval}") from None
     is_comparable = low.shape == high.shape or not (low.ndim and high.ndim)
     if not is_comparable or (not is_traced((low, high)) and not (low <= high).all()):
@@ -220,7 +220,7 @@ def _soft(domain: Domain, name: Name, given: Any, in_logs: bool) -> tuple[int, A
     given = in_order_of_states(domain.variable(index), given) if labelled else given
     try:
         weights = as_floats(given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise EvidenceError(f"the likelihood of {name!r} is not an array of numbers") from None
     weights = weights.transpose(*range(1, weights.ndim), 0) if labelled else weights
     if weights.shape[-1:] != (size,):

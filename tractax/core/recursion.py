@@ -1,14 +1,13 @@
 """Memoised recursion to any depth."""
 
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any
 
-Result = TypeVar("Result")
-Recursion = Generator[tuple, Result, Result]
+type Recursion[Result] = Generator[tuple, Result, Result]
 """A function that, in place of calling itself, yields the arguments and is sent the result."""
 
 
-def memoised(step: Callable[..., Recursion[Result]]) -> Callable[..., Result]:
+def memoised[Result](step: Callable[..., Recursion[Result]]) -> Callable[..., Result]:
     """The function that `step` describes. Its stack is a list, and no call is made twice."""
     known: dict[tuple, Any] = {}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, KeysView
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,8 +13,6 @@ from tractax.core.errors import QueryError, UnknownVariable, counted
 from tractax.core.evidence import is_known, named_values
 from tractax.core.frames import frame_of, frame_of_states
 from tractax.core.variables import Domain, Name, Variable
-
-Model = TypeVar("Model")
 
 _SHOWN = 12
 
@@ -166,7 +164,7 @@ class Mode(eqx.Module):
     exact: Bool[Array, ""]
 
 
-class Fit(eqx.Module, Generic[Model]):
+class Fit[Model](eqx.Module):
     """What `tx.fit` returns.
 
     Attributes:

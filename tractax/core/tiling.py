@@ -125,7 +125,7 @@ def map_shards(
 
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
-            arguments = list(map(jax.sharding.reshard, arguments, specs))
+            arguments = list(map(jax.sharding.reshard, arguments, specs, strict=True))
         return jax.shard_map(
             on_device,
             in_specs=tuple(specs),

@@ -36,7 +36,7 @@ class Domain(Frozen):
     given_states: tuple[tuple[str, ...] | None, ...] | None = None
 
     @staticmethod
-    def declare(declaration: Declaration, numeric: Collection[str] = ()) -> "Domain":
+    def declare(declaration: Declaration, numeric: Collection[str] = ()) -> Domain:
         """The variables that are `numeric` are declared with no states."""
         if not isinstance(declaration, Mapping):
             counts = np.array(declaration)
@@ -44,14 +44,14 @@ class Domain(Frozen):
                 raise ModelError("variables must map names to states, or list counts of states")
             return Domain(counts.astype(np.int64))._checked()
         names = _distinct(declaration, "the variable name")
-        states = tuple(map(_state_names, names, declaration.values()))
+        states = tuple(map(_state_names, names, declaration.values(), strict=True))
         counts = [
             given if named is None else len(named)
             for given, named in zip(declaration.values(), states, strict=True)
         ]
         return Domain(np.array(counts, np.int64), names, states)._checked(numeric)
 
-    def _checked(self, numeric: Collection[str] = ()) -> "Domain":
+    def _checked(self, numeric: Collection[str] = ()) -> Domain:
         if not len(self):
             raise ModelError("a model needs at least one variable")
         for index in np.flatnonzero((self.cardinalities < 1) | (self.cardinalities > MAX_STATES)):
@@ -115,13 +115,13 @@ class Domain(Frozen):
         indices = np.asarray(indices, np.int64)
         return ranges(self.starts[indices], self.cardinalities[indices])
 
-    def subset(self, indices: Sequence[int]) -> "Domain":
+    def subset(self, indices: Sequence[int]) -> Domain:
         if list(indices) == list(range(len(self))):
             return self
         states = self.given_states and tuple(self.given_states[index] for index in indices)
         return Domain(self.cardinalities[list(indices)], tuple(map(self.name, indices)), states)
 
-    def joined(self, other: "Domain") -> "Domain":
+    def joined(self, other: Domain) -> Domain:
         """These variables, and then those that only `other` has. Shared ones must agree."""
         if self == other:
             return self

@@ -39,7 +39,7 @@ class Constraint:
     def rank(self) -> int:
         return len(self.axes)
 
-    def over(self, *axes: str) -> "Constraint":
+    def over(self, *axes: str) -> Constraint:
         """This set with other names for its axes or, if it has none, for each entry of an array."""
         return dataclasses.replace(self, axes=axes)
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -22,10 +22,8 @@ from tractax.expfam.numerics.basics import Floats, Shape
 Value = Any
 """A value of a distribution: an array, or a tuple of them for a joint one."""
 
-Function = TypeVar("Function", bound=Callable)
 
-
-def compiled(function: Function, **options: Any) -> Function:
+def compiled[Function: Callable](function: Function, **options: Any) -> Function:
     """`jax.jit`, with the broadcasting and the precision that the formulas rely on."""
 
     @functools.wraps(function)
@@ -281,7 +279,7 @@ def as_numbers(values: Any, label: str, error: type[Exception] = ModelError) -> 
             values = jnp.asarray(values) if is_traced(values) else np.asarray(values)
             if values.dtype == object and values.ndim:  # None is a gap
                 values = values.astype(float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise error(f"{label} must be a rectangular array of numbers") from None
     if values.dtype.kind not in "biuf" and not jnp.issubdtype(values.dtype, jnp.floating):
         raise error(f"{label} must be real numbers, not values of type {values.dtype}")

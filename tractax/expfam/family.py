@@ -146,7 +146,7 @@ class Family(Distribution):
         """With a `_location`, the statistics of `x` from those of `x - loc`: an affine map."""
         return statistics
 
-    def _widened(self) -> "Family":
+    def _widened(self) -> Family:
         """The same distribution in a larger family, if there is one, for comparing the two."""
         return self
 

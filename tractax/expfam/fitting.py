@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from tractax.expfam.numerics.basics import Floats, Shape, select
 from tractax.expfam.numerics.roots import Points, flattened, minimise
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import gaps_in, read_numbers, supported
-
-F = TypeVar("F", bound=Family)
 
 
 def read_weights(weights: Any, dtype: Any) -> AnyArray | None:
@@ -91,7 +89,7 @@ def refuse_outside(kind: type[Distribution], x: Value, outside: Bool[Array, "...
         )
 
 
-def fit(family: F, data: Any, weights: Any, fixed: str | Iterable[str]) -> Fit[F]:
+def fit[F: Family](family: F, data: Any, weights: Any, fixed: str | Iterable[str]) -> Fit[F]:
     fixed = frozenset([fixed] if isinstance(fixed, str) else fixed)
     names = family._declared()
     fixed = frozenset("logits" if name == "probs" and "logits" in names else name for name in fixed)
@@ -150,7 +148,7 @@ def _fit(
     return Fit(best, log_likelihood(best, rows)[None], converged), outside
 
 
-def _held(start: F, free: F, fixed: frozenset[str], log_likelihood: Any) -> F:
+def _held[F: Family](start: F, free: F, fixed: frozenset[str], log_likelihood: Any) -> F:
     """The maximum with some parameters held, by Newton's method from the free maximum."""
     sets, batch = start._constraints(), start._free_shape()
     names = [name for name, p in start._declared().items() if name not in fixed and not p.known]

@@ -80,7 +80,7 @@ class Rows(NamedTuple):
         sums = jnp.zeros((blocks, members * size), weights.dtype).at[block, cells].add(weights)
         return sums.sum(axis=0).reshape(*self.shape, size)
 
-    def in_tiles(self, function: Callable[[Vector, "Rows"], Any], x: Vector, most: int) -> Any:
+    def in_tiles(self, function: Callable[[Vector, Rows], Any], x: Vector, most: int) -> Any:
         """The sum of a function of vectors and their rows, over tiles of about `most` weights."""
         pooled, ndim = self._pooled, self.weights.ndim
         rows = math.prod(self.weights.shape[axis] for axis in pooled)

@@ -54,7 +54,7 @@ def read_values(distribution: Distribution, data: Any) -> Value:
         values = read(data, support, distribution.event_shape, "the values")
     elif isinstance(data, tuple | list) and len(data) == len(support):
         labels = [f"the values of part {n}" for n in range(len(support))]
-        values = tuple(map(read, data, support, distribution.event_shape, labels))
+        values = tuple(map(read, data, support, distribution.event_shape, labels, strict=True))
     else:
         raise EvidenceError(f"a value of {name} is a tuple of {len(support)} arrays")
     common_shape(batches, "the batch shapes", EvidenceError)

@@ -2,8 +2,8 @@
 
 import numpy as np
 from jaxtyping import Bool
-from scipy import sparse
-from scipy.sparse import csgraph
+lazy from scipy import sparse
+lazy from scipy.sparse import csgraph
 
 from tractax.core.arrays import Indices, run_of
 from tractax.core.errors import ModelError

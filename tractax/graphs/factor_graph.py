@@ -33,7 +33,7 @@ class FactorGraph(GraphicalModel):
         factors: Iterable[tuple[Sequence[Name], Table]],
         *,
         support: Support = "nonzero",
-    ) -> "FactorGraph":
+    ) -> FactorGraph:
         """Build a graph from pairs of a scope and its table of log potentials.
 
         Args:
@@ -54,7 +54,7 @@ class FactorGraph(GraphicalModel):
         groups: Iterable[tuple[Scopes, Table]],
         *,
         support: Support = "nonzero",
-    ) -> "FactorGraph":
+    ) -> FactorGraph:
         """Build a graph from groups of like factors, with no Python object per factor.
 
         Args:
@@ -89,7 +89,7 @@ class FactorGraph(GraphicalModel):
 
     def with_log_tables(
         self, tables: Sequence[Table] | Mapping[int, Table], *, support: Support = "nonzero"
-    ) -> "FactorGraph":
+    ) -> FactorGraph:
         """This graph with a new table for every factor, or for the factors that a mapping names.
 
         A new table belongs to its factor alone and has its own zeros; a traced one has none.

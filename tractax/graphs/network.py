@@ -45,7 +45,7 @@ class BayesNet(GraphicalModel):
         tables: Mapping[str, tuple[Sequence[Name], Table]],
         *,
         support: Support = "nonzero",
-    ) -> "BayesNet":
+    ) -> BayesNet:
         """Build a network from each variable's parents and probabilities.
 
         Args:
@@ -71,7 +71,7 @@ class BayesNet(GraphicalModel):
         groups: Iterable[tuple[Scopes, Table]],
         *,
         support: Support = "nonzero",
-    ) -> "BayesNet":
+    ) -> BayesNet:
         """Build a network from groups of like tables, with no Python object per variable.
 
         Args:
@@ -103,7 +103,7 @@ class BayesNet(GraphicalModel):
         """A variable's parameters, with `fill` at structural zeros; use 0 to read a gradient."""
         return unmarked(self._unflattened(self.parameters, self.domain.index(name), fill))
 
-    def with_table(self, name: Name, table: Table, *, support: Support = "nonzero") -> "BayesNet":
+    def with_table(self, name: Name, table: Table, *, support: Support = "nonzero") -> BayesNet:
         """This network with new probabilities for one variable.
 
         The new table has its own zeros; a traced one has none, and its rows are rescaled unchecked.

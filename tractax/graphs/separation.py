@@ -1,12 +1,12 @@
 """The independences that a model's graph implies."""
 
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool
-from scipy import sparse
-from scipy.sparse import csgraph
+lazy import networkx
+lazy from scipy import sparse
+lazy from scipy.sparse import csgraph
 
 from tractax.core.arrays import run_of
 from tractax.core.errors import QueryError, listing
@@ -15,17 +15,12 @@ from tractax.graphs.dag import ancestors
 from tractax.graphs.model import GraphicalModel
 from tractax.graphs.network import BayesNet
 
-if TYPE_CHECKING:
-    import networkx
 
-
-def moralize(model: GraphicalModel) -> "networkx.Graph":
+def moralize(model: GraphicalModel) -> networkx.Graph:
     """The undirected graph of names that joins two variables when they share a table.
 
     For a network this is the moral graph: parents are joined to their child and to each other.
     """
-    import networkx  # slow to import, and needed only here
-
     graph = networkx.Graph()
     graph.add_nodes_from(model.domain.index_of)
     for factor in range(model.structure.factor_count):

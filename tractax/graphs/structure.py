@@ -58,7 +58,7 @@ class Structure(Frozen):
         start, end = self.table_starts[table : table + 2]
         return self.parameter_of[start:end].reshape(self.shape(factor))
 
-    def select(self, factors: Indices) -> tuple["Structure", Indices]:
+    def select(self, factors: Indices) -> tuple[Structure, Indices]:
         """The structure of these factors in this order, and the parameters that it keeps.
 
         Tables are numbered by first use, so equal models get equal structures however they arose.

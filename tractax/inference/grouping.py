@@ -7,7 +7,6 @@ be observed in every row: the rows that do observe it get a circuit of their own
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +25,11 @@ from tractax.graphs.model import GraphicalModel
 from tractax.graphs.structure import Structure
 from tractax.inference import lowering
 
-Answer = TypeVar("Answer")
-
 _CHUNKS = 48
 """A batch runs in about this many equal chunks, so that each circuit is compiled for one shape."""
 
 
-def answered(
+def answered[Answer](
     query: Callable[[Circuit, Evidence], Answer],
     model: lowering.Model,
     evidence: Evidence,

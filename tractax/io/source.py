@@ -21,7 +21,7 @@ class Source(NamedTuple):
     text: str
 
     @staticmethod
-    def read(path: Path) -> "Source":
+    def read(path: Path) -> Source:
         """Read UTF-8, through gzip if the name ends in `.gz`."""
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         try:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse
 from jaxtyping import Int, PRNGKeyArray
+lazy import scipy.sparse
 
 from tractax.blocks.bags import strips_of
 from tractax.blocks.data import Batch, Columns, packed, rows_in, weights_for

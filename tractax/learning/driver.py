@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from tqdm.auto import tqdm
+lazy from tqdm.auto import tqdm
 
 from tractax.blocks.bags import Bags
 from tractax.blocks.data import Batch

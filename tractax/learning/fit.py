@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import PRNGKeyArray
+lazy import optax
 
 from tractax import blocks
 from tractax.circuits.circuit import Circuit
@@ -27,13 +27,11 @@ from tractax.learning.em import EM
 from tractax.learning.subjects import Circuits, evidence_of
 from tractax.learning.tables.table import require_counts
 
-Model = TypeVar("Model", bound=Family | blocks.Model | Circuit)
-
 _FEW_ROWS = 1024
 """Up to this many, a layered circuit's EM takes all the rows at each step by default."""
 
 
-def fit(
+def fit[Model: Family | blocks.Model | Circuit](
     model: Model,
     data: Any,
     *,

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
-from scipy.sparse.linalg import svds
+lazy import scipy.sparse
+lazy from scipy.sparse.linalg import svds
 
 from tractax.blocks import Global, Input, Local, Observed, outer
 from tractax.blocks.data import Batch, Columns, labels_of, read_columns

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from tractax.core.errors import EvidenceError, ModelError, QueryError
-from tractax.core.evidence import is_known
+from tractax.core.evidence import has_known_nan, is_known
 from tractax.expfam.distribution import as_numbers, compiled
 from tractax.expfam.families.dirichlet import Beta
 
@@ -64,7 +64,7 @@ class PitmanYor(eqx.Module):
     def partition_log_prob(self, labels: Int[ArrayLike, "*batch rows"]) -> Float[Array, "*batch"]:
         """Of the partition that puts rows with equal labels together, whatever those labels are."""
         labels = as_numbers(labels, "the labels", EvidenceError)
-        if not labels.ndim or not labels.shape[-1] or (is_known(labels) and np.isnan(labels).any()):
+        if not labels.ndim or not labels.shape[-1] or has_known_nan(labels):
             raise EvidenceError("a partition needs a label for each row, on its last axis")
         if isinstance(labels, np.ndarray):  # whose labels may not fit in 32 bits
             labels = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)

@@ -39,37 +39,37 @@ class Operand(eqx.Module):
     __iter__ = None
 
     @abc.abstractmethod
-    def as_expression(self) -> "Expression": ...
+    def as_expression(self) -> Expression: ...
 
-    def __getitem__(self, selectors: Any) -> "Expression":
+    def __getitem__(self, selectors: Any) -> Expression:
         return self.as_expression().selected(selectors)
 
-    def _combined(self, symbol: str, other: Any, reflected: bool = False) -> "Expression":
+    def _combined(self, symbol: str, other: Any, reflected: bool = False) -> Expression:
         from tractax.blocks.algebra.linear import combined  # whose results are operands too
 
         return combined(
             symbol, *(self.as_expression(), expression(other))[:: -1 if reflected else 1]
         )
 
-    def __add__(self, other: Any) -> "Expression":
+    def __add__(self, other: Any) -> Expression:
         return self._combined("+", other)
 
-    def __mul__(self, other: Any) -> "Expression":
+    def __mul__(self, other: Any) -> Expression:
         return self._combined("*", other)
 
-    def __matmul__(self, other: Any) -> "Expression":
+    def __matmul__(self, other: Any) -> Expression:
         return self._combined("@", other)
 
-    def __rmatmul__(self, other: Any) -> "Expression":
+    def __rmatmul__(self, other: Any) -> Expression:
         return self._combined("@", other, reflected=True)
 
-    def __neg__(self) -> "Expression":
+    def __neg__(self) -> Expression:
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Expression":
+    def __sub__(self, other: Any) -> Expression:
         return self + -expression(other)
 
-    def __rsub__(self, other: Any) -> "Expression":
+    def __rsub__(self, other: Any) -> Expression:
         return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
@@ -89,16 +89,16 @@ class Expression(Operand):
     plate: Shape = eqx.field(static=True)
     event: Shape = eqx.field(static=True)
     kind: Any = eqx.field(static=True)
-    operands: tuple["Expression", ...]
+    operands: tuple["Expression", ...]  # Equinox reads annotations as it makes the class
 
     @property
     def shape(self) -> Shape:
         return self.plate + self.event
 
-    def as_expression(self) -> "Expression":
+    def as_expression(self) -> Expression:
         return self
 
-    def selected(self, selectors: Any) -> "Expression":
+    def selected(self, selectors: Any) -> Expression:
         picked = self
         for selector in selectors if isinstance(selectors, tuple) else [selectors]:
             if picked is not self and len(picked.plate) >= len(self.plate):
@@ -106,7 +106,7 @@ class Expression(Operand):
             picked = Pick.of(picked, expression(selector))
         return picked
 
-    def parts(self) -> Iterator["Expression"]:
+    def parts(self) -> Iterator[Expression]:
         """Itself and all that it is made of, except the selectors of gates."""
         yield self
         for operand in self.operands:
@@ -203,7 +203,7 @@ class Pick(Expression):
     gate: Expression | None
 
     @staticmethod
-    def of(source: Expression, selector: Expression) -> "Pick":
+    def of(source: Expression, selector: Expression) -> Pick:
         text, size = f"{source}[{selector}]", source.plate[:1]
         is_gated = any(gate.selector.plate for gate in source.gates())
         if not size or is_gated or not isinstance(source, Name | Constant | Pick):

@@ -50,14 +50,14 @@ class Scope:
     complete: bool = False
     gates: tuple[Gate, ...] = ()
 
-    def but(self, **changes: Any) -> "Scope":
+    def but(self, **changes: Any) -> Scope:
         return dataclasses.replace(self, **changes)
 
-    def forked(self, name: str) -> "Scope":
+    def forked(self, name: str) -> Scope:
         """With random numbers of its own."""
         return self.but(key=forked(self.key, name))
 
-    def believing(self, beliefs: Mapping[str, Any]) -> "Scope":
+    def believing(self, beliefs: Mapping[str, Any]) -> Scope:
         return self.but(values={**self.values, **beliefs})
 
     @property

@@ -137,10 +137,8 @@ class Admixture(Factor):
 
 
 def _applied(matrices: Float[Array, "S W K"], vectors: Float[Array, "S K"]) -> Float[Array, "S W"]:
-    # On a CPU, each release of XLA is several times slower at the other's form.
-    if jax.__version_info__ >= (0, 12):
-        return (matrices * vectors[:, None]).sum(axis=-1)
-    return jnp.einsum("swk,sk->sw", matrices, vectors)
+    # On a CPU, an einsum is several times slower.
+    return (matrices * vectors[:, None]).sum(axis=-1)
 
 
 def _transposed(table: Float[Array, "A B"], short: int) -> Float[Array, "B A"]:

@@ -27,19 +27,19 @@ class Formula:
 
     depth = 0
 
-    def __and__(self, other: "Formula") -> "Formula":
+    def __and__(self, other: Formula) -> Formula:
         return _chained("and", self, other)
 
-    def __or__(self, other: "Formula") -> "Formula":
+    def __or__(self, other: Formula) -> Formula:
         return _chained("or", self, other)
 
-    def __xor__(self, other: "Formula") -> "Formula":
+    def __xor__(self, other: Formula) -> Formula:
         return _chained("xor", self, other)
 
-    def __invert__(self) -> "Formula":
+    def __invert__(self) -> Formula:
         return Count(self)._compared(operator.eq, 0)
 
-    def implies(self, other: "Formula") -> "Formula":
+    def implies(self, other: Formula) -> Formula:
         return ~self | other
 
     def __bool__(self) -> bool:
@@ -137,7 +137,7 @@ class Count:
         low, high = _range(self.terms)
         return np.arange(low, high + 1)
 
-    def _with(self, sign: int, other: Any) -> "Count":
+    def _with(self, sign: int, other: Any) -> Count:
         if not isinstance(other, Count):
             raise QueryError(
                 f"a Count adds to another; move {other!r} to the comparison's other side"
@@ -146,19 +146,19 @@ class Count:
         joined.terms = self.terms + tuple((sign * own, part) for own, part in other.terms)
         return joined
 
-    def __add__(self, other: "Count") -> "Count":
+    def __add__(self, other: Count) -> Count:
         return self._with(1, other)
 
-    def __sub__(self, other: "Count") -> "Count":
+    def __sub__(self, other: Count) -> Count:
         return self._with(-1, other)
 
-    def __radd__(self, other: Any) -> "Count":
+    def __radd__(self, other: Any) -> Count:
         return self if isinstance(other, int) and not other else self._with(1, other)  # for `sum`
 
-    def __rsub__(self, other: Any) -> "Count":
+    def __rsub__(self, other: Any) -> Count:
         return Count() - self + other
 
-    def _compared(self, relation: Callable[[Any, Any], Any], other: "Count | float") -> Formula:
+    def _compared(self, relation: Callable[[Any, Any], Any], other: Count | float) -> Formula:
         count, bound = (self - other, 0) if isinstance(other, Count) else (self, other)
         if not isinstance(bound, int | float | np.number):
             raise QueryError(f"a Count is compared with a number or a Count, not {other!r}")

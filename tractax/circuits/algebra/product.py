@@ -24,7 +24,7 @@ from tractax.circuits.structures.unrolling import unrolled
 from tractax.circuits.structures.wiring import Scope, Wiring, scope_of, variables_in
 from tractax.core.arrays import Indices, take
 from tractax.core.errors import QueryError, listing
-from tractax.core.evidence import Evidence, is_known
+from tractax.core.evidence import Evidence, has_known_nan, is_known
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.variables import Domain
 from tractax.core.zeros import unmarked
@@ -59,7 +59,7 @@ def product(first: Model, second: Model) -> Circuit:
     )
     products = [_product_of(p, q) for p, q in _by_family(families, pairs)]
     constants = [constant for _, constant in products]
-    for family, _ in (own for own in products if is_known(own[1]) and np.isnan(own[1]).any()):
+    for family, _ in (own for own in products if has_known_nan(own[1])):
         raise QueryError(f"the product of two of the {family._name} leaves has no finite integral")
     weights = jnp.concatenate([ours.weights, theirs.weights, *constants])
     return circuit_of(derived, weights, [*families, *(family for family, _ in products)])

@@ -42,7 +42,7 @@ class Tile(NamedTuple):
         totals = entry(self.region_totals, entry(regions.targets.astype(np.int32), number))
         return arithmetic.of_logs(entry(self.matrices, number) - totals[None])
 
-    def leaf_logs(self, leaf: "Leaf", is_real: Array) -> Vectors:
+    def leaf_logs(self, leaf: Leaf, is_real: Array) -> Vectors:
         """Its logarithms, which are zero at a gap."""
         own = jnp.zeros((self.states.shape[1], self.totals.shape[1]), self.totals.dtype)
         if len(self.tables):
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
         given = lax.dynamic_slice_in_dim(self.soft, leaf.entry, own.shape[1], axis=1)
         return jnp.where((leaf.variable < 0) & is_real, given, own)
 
-    def table_rows(self, leaf: "Leaf", is_real: Array) -> tuple[Array, Bool[Array, "rows 1"]]:
+    def table_rows(self, leaf: Leaf, is_real: Array) -> tuple[Array, Bool[Array, "rows 1"]]:
         """The row of the tables that each row of evidence picks, and whether it picks one."""
         states = entry(self.states, jnp.maximum(leaf.variable, 0))
         counts = (states >= 0) & (leaf.size > 0) & is_real

@@ -52,7 +52,7 @@ class Regions(Frozen):
         variables: Indices,
         starts: Indices,
         partitions: Sequence[tuple[int, Partition]],
-    ) -> "Regions":
+    ) -> Regions:
         """From the leaves, and each partition with its region."""
         targets = np.array([target for target, _ in partitions])
         arities = np.array([list(map(len, own)) for _, own in partitions])

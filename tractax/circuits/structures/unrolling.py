@@ -79,7 +79,7 @@ def _of_plan(plan: Plan, into: Assembly, leaf: Leaf, first: int) -> Node:
         own = slice(start, start + plan.sizes[layer])
         if source == "leaves":
             variables, states = plan.leaf_variables[own].tolist(), plan.leaf_states[own].tolist()
-            layers[layer] = list(map(leaf, variables, states))
+            layers[layer] = list(map(leaf, variables, states, strict=True))
         elif source == "one":
             layers[layer] = [into.one]
     for contraction in plan.contractions:

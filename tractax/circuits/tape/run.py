@@ -22,8 +22,6 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from tractax.circuits.tape.format import ZERO, Kind, Tape
-from tractax.circuits.tape.tuning import in_one_kernel
-from tractax.core.arithmetic import Arithmetic
 from tractax.core.arrays import entry, take
 from tractax.core.devices import wants_wide_steps
 from tractax.core.semirings import Element, Semiring, select
@@ -95,21 +93,16 @@ def run(
             lambda old, new: _put(old, new, start), buffer, semirings[0].settle(sums, survey)
         )
 
-    def passes(buffer: Element) -> Element:
-        steps = len(tape.pages)
-        if worthwhile is None or tape.upward == steps or wants_wide_steps():
-            return lax.fori_loop(0, steps, advance, buffer)
-        go_on = worthwhile
+    steps = len(tape.pages)
+    if worthwhile is None or tape.upward == steps or wants_wide_steps():
+        return lax.fori_loop(0, steps, advance, buffer)
 
-        def half(number: Array, buffer: Element) -> Element:
-            """Both passes go through one loop, so that its steps are compiled once."""
-            end = jnp.where((number > 0) & go_on(buffer), steps, tape.upward)
-            return lax.fori_loop(number * tape.upward, end, advance, buffer)
+    def half(number: Array, buffer: Element) -> Element:
+        """Both passes go through one loop, so that its steps are compiled once."""
+        end = jnp.where((number > 0) & worthwhile(buffer), steps, tape.upward)
+        return lax.fori_loop(number * tape.upward, end, advance, buffer)
 
-        return lax.fori_loop(0, 2, half, buffer)
-
-    # A user's semiring may hold operations, such as a sort, that one kernel cannot.
-    return in_one_kernel(passes, buffer) if isinstance(semirings[0], Arithmetic) else passes(buffer)
+    return lax.fori_loop(0, 2, half, buffer)
 
 
 def _switched(

@@ -1,14 +1,7 @@
-"""The sizes of steps and tiles, and hints to XLA. They change the speed and never the answer.
+"""The sizes of steps and tiles. They change the speed and never the answer.
 
 They come from sweeps over the networks in `benchmarks`.
 """
-
-from collections.abc import Callable
-from typing import Any
-
-import jax
-from jax.core import eval_jaxpr
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from tractax.circuits.plan import Plan
 from tractax.circuits.tape.format import Tape
@@ -42,24 +35,3 @@ def tile_rows(tape: Tape) -> int:
     # A step on many nodes is large enough with fewer rows, which miss the cache less.
     cached = max(VECTOR_ROWS, min(FULL_TILE, 2**14 // tape.page_size))
     return max(1, min(cached, _MOST_VALUES // tape.size))
-
-
-def in_one_kernel(loop: Callable[[Any], Any], state: Any) -> Any:
-    """Run a loop of elementwise work and gathers; on a CPU, without returning to XLA's runtime.
-
-    jax 0.12 does this by itself. Earlier releases hand each step to threads, which takes up to ten
-    times as long, unless the call has the attributes that XLA gives to small loops.
-    """
-    if jax.__version_info__ >= (0, 12) or wants_wide_steps():
-        return loop(state)
-    # XLA aborts if such a call has an unused operand, which is what it makes of a constant one. So
-    # everything that the loop reads, through its closure too, is passed behind a barrier.
-    traced, shapes = jax.make_jaxpr(loop, return_shape=True)(state)
-    operands = jax.lax.optimization_barrier((traced.consts, jax.tree.leaves(state)))
-    call = jax.jit(lambda closed, given: eval_jaxpr(traced.jaxpr, closed, *given))
-
-    def marked(*operands: Any) -> Any:
-        return set_xla_metadata(call(*operands), inlineable="false", xla_cpu_small_call="true")
-
-    results = jax.lax.platform_dependent(*operands, cpu=marked, default=call)
-    return jax.tree.structure(shapes).unflatten(results)

@@ -1,13 +1,12 @@
 """Posteriors, marginal likelihoods and predictions for a prior and its conjugate likelihood."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from tractax.core.errors import ModelError
-from tractax.core.evidence import is_known
+from tractax.core.evidence import has_known_nan
 from tractax.expfam.conjugate.compound import Compound, Independent
 from tractax.expfam.conjugate.model import Model
 from tractax.expfam.distribution import Distribution, compiled
@@ -20,10 +19,8 @@ from tractax.expfam.numerics.vectors import total
 from tractax.expfam.rows import Rows
 from tractax.expfam.values import gaps_in
 
-Prior = TypeVar("Prior", bound=Family)
 
-
-def posterior(
+def posterior[Prior: Family](
     prior: Prior, likelihood: type[Family], data: Any, *, weights: Any = None, **known: Any
 ) -> Prior:
     """The prior, updated by independent values. Updates in pieces equal the update at once.
@@ -57,7 +54,7 @@ def log_marginal_likelihood(
     """
     model = Model.of(prior, likelihood, known, gaps=True)
     evidence = _log_evidence(model, *model.read(data, weights))
-    if is_known(evidence) and np.isnan(evidence).any():
+    if has_known_nan(evidence):
         posterior(prior, likelihood, data, weights=weights, **known)  # which names the cause
     return evidence
 

@@ -38,7 +38,7 @@ class Model(eqx.Module):
     @staticmethod
     def of(
         prior: Family, likelihood: type[Family], known: dict[str, Any], gaps: bool = False
-    ) -> "Model":
+    ) -> Model:
         """`gaps` lets a known parameter be NaN, as it is in a row that is missing."""
         if not isinstance(likelihood, type) or likelihood not in PAIRS:
             names = listing((kind.__name__ for kind in PAIRS), most=len(PAIRS))
@@ -76,7 +76,7 @@ class Model(eqx.Module):
         refuse_partial(member, x)
         return x, read_weights(weights, x.dtype)
 
-    def weighed(self, x: Array, weights: Floats | None) -> tuple["Model", Data]:
+    def weighed(self, x: Array, weights: Floats | None) -> tuple[Model, Data]:
         """The model with its gaps filled, and data in which a row that needs one is outside."""
         member = self.typical()
         data, fits = weighed(member, x, weights, self.source().batch_shape), member._is_valid()

@@ -54,7 +54,7 @@ class Pair(NamedTuple):
     predictive: Callable[..., Distribution] | None = None
     moments: Callable[..., tuple[Floats, Floats]] | None = None
     update: Update | None = None
-    source: "Pair | None" = None
+    source: Pair | None = None
 
     def posterior(self, prior: Any, seen: Seen) -> Family:
         if self.update:

@@ -100,8 +100,9 @@ class LinearRegression(eqx.Module):
             raise EvidenceError(f"the targets need the shape {(*rows, size)}, not {y.shape}")
         y = y.reshape(*rows, size)
         if is_known(x) and is_known(y):
-            finite = np.isfinite(x).all(axis=-1) & np.isfinite(y).all(axis=-1)
-            for index in first_of(~finite & ~np.isnan(y).all(axis=-1)):
+            inputs, targets = np.asarray(x), np.asarray(y)
+            finite = np.isfinite(inputs).all(axis=-1) & np.isfinite(targets).all(axis=-1)
+            for index in first_of(~finite & ~np.isnan(targets).all(axis=-1)):
                 raise EvidenceError(
                     f"row {index} has an input or some targets that are NaN or infinite; "
                     "only a row with no targets at all can be left out"

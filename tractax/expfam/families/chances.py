@@ -26,13 +26,13 @@ class Chance(NamedTuple):
     def surprise(self) -> Floats:
         return -times_log(self.value, self.log)
 
-    def deviance(self, other: "Chance", log_ratio: Floats) -> Floats:
+    def deviance(self, other: Chance, log_ratio: Floats) -> Floats:
         """`log_ratio` is `other.log - self.log`, with more digits. It may be NaN at a zero."""
         near = abs(log_ratio) < 0.5
         series = self.value * exp_excess(jnp.where(near, log_ratio, 0))
         return jnp.where(near, series, other.value - self.value + self.gain(other))
 
-    def gain(self, other: "Chance") -> Floats:
+    def gain(self, other: Chance) -> Floats:
         """`p log(p / q)`."""
         log_ratio = self.log - other.log
         finite = self.value * jnp.where(jnp.isfinite(log_ratio), log_ratio, 0)
@@ -66,7 +66,7 @@ class Softmax(NamedTuple):
     log_total: Vector
 
     @staticmethod
-    def of(logits: Vector) -> "Softmax":
+    def of(logits: Vector) -> Softmax:
         top = largest(jax.lax.stop_gradient(logits))[..., None]
         ties = total((logits == top).astype(logits.dtype)) - 1
         rest = summed(lambda x, top: _weight(x, top).value - (x == top), logits, top) + ties

@@ -141,7 +141,9 @@ def is_positive_definite(matrix: Matrix) -> Array:
     pairs, is_regular = np.tril_indices(matrix.shape[-1], -1), jnp.isfinite(log_det(matrix))
     if matrix.shape[-1] > _SHORT:
         return is_regular & agree(*pairs).all(axis=-1)
-    return reduce(jnp.logical_and, map(agree, *(axis.tolist() for axis in pairs)), is_regular)
+    return reduce(
+        jnp.logical_and, map(agree, *(axis.tolist() for axis in pairs), strict=True), is_regular
+    )
 
 
 def resolved(spread: Matrix, magnitude: Vector) -> Matrix:

@@ -103,7 +103,9 @@ def flattened(tree: Any, batch: tuple[int, ...]) -> tuple[Points, Callable[[Poin
     sizes = [math.prod(shape[len(batch) :]) for shape in shapes]
 
     def unflattened(point: Points) -> Any:
-        return structure.unflatten(map(jnp.reshape, lax.split(point, sizes, len(batch)), shapes))
+        return structure.unflatten(
+            map(jnp.reshape, lax.split(point, sizes, len(batch)), shapes, strict=True)
+        )
 
     parts = [leaf.reshape(*batch, size) for leaf, size in zip(leaves, sizes, strict=True)]
     return jnp.concatenate(parts, axis=-1), unflattened

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array
+lazy import optax
 
 from tractax.core.errors import ModelError, QueryError
 from tractax.expfam.distribution import compiled

@@ -61,7 +61,7 @@ def _unconstrained(family: Family) -> Unconstrained:
     def raw(name: str, value: Array) -> Array:
         inverse = None if name in known else sets[name].unconstrain
         free = inverse(value) if inverse else value
-        if is_known(free) and (held := ~np.isfinite(free) | (inverse is None)).any():
+        if is_known(free) and (held := ~np.isfinite(np.asarray(free)) | (inverse is None)).any():
             pinned.append(_Pinned(name, np.where(held, np.asarray(free), np.nan)))
             return jnp.where(held, 0, free)
         return free

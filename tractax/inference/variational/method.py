@@ -42,7 +42,7 @@ class State(eqx.Module):
     memory: Any
     free: tuple[str, ...] = eqx.field(static=True)
 
-    def following(self, model: Any, memory: Any) -> "State":
+    def following(self, model: Any, memory: Any) -> State:
         return State(model, self.step + 1, self.key, memory, self.free)
 
 
@@ -104,7 +104,7 @@ class Method(eqx.Module):
         """Update the local blocks of these rows, and then every global block that is not fixed."""
         rows = state.model._read(batch)
         following, info = self._advanced(state, rows)
-        if is_known(info.objective) and not np.isfinite(info.objective):
+        if is_known(info.objective) and not np.isfinite(float(info.objective)):
             explain(state.model, rows, following.model)
         return following, info
 
@@ -126,7 +126,7 @@ class Method(eqx.Module):
     def _advanced(self, state: State, batch: Batch) -> tuple[State, Info]:
         return _advance(self, state, batch)
 
-    def _told(self, rows: int) -> "Method":
+    def _told(self, rows: int) -> Method:
         """With the number of rows in all the data."""
         return self
 

@@ -13,7 +13,7 @@ from tractax.blocks.data import Batch
 from tractax.blocks.model import Model
 from tractax.blocks.simulation import simulate
 from tractax.core.errors import QueryError, UnknownVariable, listing
-from tractax.core.evidence import is_known
+from tractax.core.evidence import has_known_nan
 from tractax.expfam.distribution import compiled
 from tractax.expfam.families.dice import Categorical
 from tractax.expfam.numerics.basics import Shape
@@ -114,7 +114,7 @@ def _as_rows(model: Model, data: Any) -> tuple[Any, Shape]:
 
 
 def _checked(result: Array, model: Model, batch: Batch) -> Array:
-    if is_known(result) and np.isnan(result).any():
+    if has_known_nan(result):
         refuse_data(model, batch)
     return result
 

@@ -56,7 +56,7 @@ class SVI(Method):
     ) -> None:
         self.sweeps, self.rows, self.step_size = sweeps, read_rows(rows), read_step_size(step_size)
 
-    def _told(self, rows: int) -> "SVI":
+    def _told(self, rows: int) -> SVI:
         return self if self.rows is not None else SVI(rows, self.step_size, sweeps=self.sweeps)
 
     def _scale(self, batch: Batch) -> Array:

@@ -159,7 +159,7 @@ def _halves(box: _Box, axis: int) -> list[_Box]:
     return _cut(box, axis, len(box[axis]) // 2)
 
 
-def _of_image(graph: "_Graph", shape: Sequence[int], step: int) -> "_Graph":
+def _of_image(graph: _Graph, shape: Sequence[int], step: int) -> _Graph:
     if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(graph.table.domain):
         raise ModelError(
             f"{len(graph.table.domain):,} columns are no image of the shape {tuple(shape)}"

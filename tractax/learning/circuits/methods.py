@@ -14,8 +14,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
+lazy import optax
 
 from tractax.blocks.data import Batch
 from tractax.circuits import numeric, queries
@@ -63,7 +63,7 @@ class CircuitMethod(eqx.Module):
         """One update from these rows, which are evidence in any form."""
         subject = Circuits(state.model)
         following, info = self._advanced(state, rows := subject.read(batch))
-        if is_known(info.objective) and not np.isfinite(info.objective):
+        if is_known(info.objective) and not np.isfinite(float(info.objective)):
             subject.explain(state.model, rows)
         return following, info
 
@@ -214,7 +214,9 @@ class FlowEM(CircuitMethod):
 
     def _step(self, state: State, batch: Batch) -> tuple[SumProduct, Any, Array]:
         model, found, priors = state.model.model, expected(state.model, batch), state.memory
-        log_prior = sum(x.sum() for x in map(numeric.weighted, priors.weights, model.log_arrays()))
+        log_prior = sum(
+            x.sum() for x in map(numeric.weighted, priors.weights, model.log_arrays(), strict=True)
+        )
         for leaf, column in zip(model.families, priors.families, strict=True):
             divergences = families.kl(leaves.prior_of(leaf, column), leaf)
             log_prior -= numeric.weighted(leaves.PRIOR_SHARE * self._even, divergences).sum()
@@ -317,7 +319,7 @@ class StochasticEM(FlowEM):
         found = jax.tree.map(lambda x: x * (self.rows / batch.size), found)
         counted = self._counting(recent.model, priors, found, state.step == 0)
         parts = found.sums, found.counts, recent.model.families, state.model.model.families
-        for_whole = found._replace(sums=list(map(leaves.recentred, *parts)))
+        for_whole = found._replace(sums=list(map(leaves.recentred, *parts, strict=True)))
         rate = self._rate(state, batch.rows) * batch.size / batch.rows
         recent = self._moved(counted(recent), priors, found, rate)
         recent = recent._replace(model=_holding_fixed(state, recent.model))
@@ -339,10 +341,12 @@ class StochasticEM(FlowEM):
             nothing = jnp.zeros((len(runs), *logits.shape[1:]), logits.dtype)
             return over_runs(jax.lax.cond(is_first, first, lambda: nothing), runs)
 
-        shifts = list(map(shift, model.logits, found.flows, priors.weights, model.structure.runs))
+        shifts = list(
+            map(shift, model.logits, found.flows, priors.weights, model.structure.runs, strict=True)
+        )
         return lambda old: _Average(
-            old.model.with_logits(list(map(jnp.add, old.model.logits, shifts))),
-            list(map(partial(jnp.where, is_first), found.counts, old.counts)),
+            old.model.with_logits(list(map(jnp.add, old.model.logits, shifts, strict=True))),
+            list(map(partial(jnp.where, is_first), found.counts, old.counts, strict=True)),
         )
 
 
@@ -362,7 +366,7 @@ class Descent(CircuitMethod):
 
     def _init(self, state: State, batch: Batch) -> State:
         model = state.model.model
-        banks = tuple(map(leaves.units_of, model.banks, model.families))
+        banks = tuple(map(leaves.units_of, model.banks, model.families, strict=True))
         units = SumProduct(
             model.structure, tuple(jnp.ones((), x.dtype) for x in model.logits), banks
         )

@@ -92,7 +92,7 @@ class _Growing(Nodes):
 
     root: int
 
-    def copy(self) -> "_Growing":
+    def copy(self) -> _Growing:
         other = copy.copy(self)
         other.children = list(self.children)
         return other

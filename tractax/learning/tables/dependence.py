@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.sparse import csgraph
-from scipy.special import xlogy
+lazy from scipy.sparse import csgraph
+lazy from scipy.special import xlogy
 
 from tractax.core.arrays import Indices, ranges, starts_of
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import narwhals as nw
 import numpy as np
+lazy import narwhals as nw
 
 from tractax.blocks.data import require_resolved, weights_for
 from tractax.core.errors import EvidenceError, ModelError, QueryError, TooLarge, listing

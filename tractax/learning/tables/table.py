@@ -39,7 +39,7 @@ class Table(NamedTuple):
             max=len(ends) - 1
         )
 
-    def taken(self, rows: Indices) -> "Table":
+    def taken(self, rows: Indices) -> Table:
         """These rows, once each."""
         return self._replace(states=self.states[rows], weights=np.ones(len(rows)))
 
