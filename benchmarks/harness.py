@@ -126,7 +126,7 @@ def report(name: str, only: Sequence[str], peers: bool) -> None:
 def _print(cells: Iterable) -> None:
     def text(cell: Any) -> str:
         if isinstance(cell, float):
-            return f"{cell:,.0f}" if cell >= 100 else f"{cell:.3g}"
+            return f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
         return f"{cell:,}" if isinstance(cell, int) else cell or ""
 
     print("|", " | ".join(map(text, cells)), "|", flush=True)

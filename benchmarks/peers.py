@@ -27,8 +27,7 @@ def _observed(row: np.ndarray) -> Iterator[tuple[int, int]]:
     return ((variable, state) for variable, state in enumerate(row.tolist()) if state >= 0)
 
 
-def pyagrum(tables: Tables) -> Callable[[np.ndarray], np.ndarray]:
-    """All marginals from one Shafer-Shenoy engine, which is quicker here than lazy propagation."""
+def pyagrum_network(tables: Tables) -> object:
     import pyagrum as gum
 
     net = gum.BayesNet()
@@ -41,7 +40,14 @@ def pyagrum(tables: Tables) -> Callable[[np.ndarray], np.ndarray]:
     net.endTopologyTransformation()
     for variable, (_, table) in enumerate(tables):
         net.cpt(variable).fillWith(table.ravel().tolist())
-    engine = gum.ShaferShenoyInference(net)
+    return net
+
+
+def pyagrum(tables: Tables) -> Callable[[np.ndarray], np.ndarray]:
+    """All marginals from one Shafer-Shenoy engine, which is quicker here than lazy propagation."""
+    import pyagrum as gum
+
+    engine = gum.ShaferShenoyInference(net := pyagrum_network(tables))
 
     def marginals(row: np.ndarray, net: object = net) -> np.ndarray:  # the engine borrows the net
         engine.setEvidence(dict(_observed(row)))

@@ -41,6 +41,8 @@ from tractax.io.evidence import evidence, to_frame
 from tractax.io.load import load
 from tractax.learning.circuits.automatic import learn_circuit
 from tractax.learning.fit import fit
+from tractax.learning.networks.structure import learn_network
+from tractax.learning.tables.imputation import impute
 
 __version__ = "0.1.0"
 
@@ -80,10 +82,12 @@ __all__ = [
     "fisher_solve",
     "fit",
     "graphs",
+    "impute",
     "inference",
     "joint",
     "kl",
     "learn_circuit",
+    "learn_network",
     "learning",
     "load",
     "log_model_count",

@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float, Int
-lazy import scipy.sparse
 
 from tractax.core.arrays import AnyArray, ranges, run_of, starts_of
 

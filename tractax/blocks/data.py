@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
-lazy import scipy.sparse
 
 from tractax.blocks.bags import Bags
 from tractax.core.arrays import first_of

@@ -13,17 +13,23 @@ from tractax.core.labels import match_columns, read_value, state_index
 from tractax.core.variables import Domain, Variable
 
 _BACKENDS = ("pandas", "polars", "pyarrow")
+_PLAIN = (np.ndarray, dict, list, tuple, str, int, float)
+"""For these, narwhals is not asked: it is slow to import, and then looks for its plugins."""
 _FEW_VALUES = 16
 """Up to this many distinct values, a pass over the column for each beats a Python loop."""
 
 
 def is_frame(data: object) -> bool:
+    if isinstance(data, _PLAIN):
+        return False
     checks = nw.dependencies.is_into_dataframe, nw.dependencies.is_polars_lazyframe, _is_batch
     return any(check(data) for check in checks)
 
 
 def is_labelled(data: Any) -> bool:
     """Whether these are numbers with names, which reading them as an array would drop."""
+    if isinstance(data, _PLAIN):
+        return isinstance(data, dict)
     if nw.dependencies.is_pandas_series(data) or nw.dependencies.is_pandas_dataframe(data):
         return any(type(axis).__name__ != "RangeIndex" for axis in data.axes)
     return isinstance(data, Mapping) or is_frame(data)
@@ -32,7 +38,7 @@ def is_labelled(data: Any) -> bool:
 def in_order_of_states(variable: Variable, data: Any) -> list:
     """The values of a dict or a series, or the columns of a table, that each state names."""
     if is_frame(data):
-        data = {name: column.to_numpy() for name, column in _eager(data).to_dict().items()}
+        data = {name: column.to_numpy() for name, column in eager(data).to_dict().items()}
     found = [(state_index(variable, label), value) for label, value in data.items()]
     if sorted(state for state, _ in found) != list(range(len(variable.states))):
         raise EvidenceError(
@@ -42,7 +48,7 @@ def in_order_of_states(variable: Variable, data: Any) -> list:
     return [value for _, value in sorted(found, key=lambda pair: pair[0])]
 
 
-def _eager(data: Any) -> nw.DataFrame:
+def eager(data: Any) -> nw.DataFrame:
     try:
         frame = nw.from_arrow(data, backend="pyarrow") if _is_batch(data) else nw.from_native(data)
     except nw.exceptions.DuplicateError as error:
@@ -58,7 +64,7 @@ def states_of_frame(domain: Domain, data: Any) -> Real[np.ndarray, "rows V"]:
     if nw.dependencies.is_pandas_dataframe(data):  # a variable may have become part of the index
         levels = [n for n in data.index.names if str(n) in domain.index_of and n not in data]
         data = data.reset_index(levels) if levels else data
-    frame = _eager(data)
+    frame = eager(data)
     columns = {
         variable: _states_of_series(domain.variable(variable), frame[:, position])
         for variable, position in match_columns(domain, frame.columns).items()
@@ -68,7 +74,7 @@ def states_of_frame(domain: Domain, data: Any) -> Real[np.ndarray, "rows V"]:
 
 def numbers_of_frame(data: Any) -> Float[np.ndarray, "rows columns"]:
     """The columns in their order, with NaN for nulls."""
-    columns = [numbers_of_series(series) for series in _eager(data).iter_columns()]
+    columns = [numbers_of_series(series) for series in eager(data).iter_columns()]
     if not columns:
         raise EvidenceError("the table has no columns")
     return np.stack(columns, axis=1)
@@ -76,7 +82,7 @@ def numbers_of_frame(data: Any) -> Float[np.ndarray, "rows columns"]:
 
 def columns_of_frame(data: Any) -> dict[str, Any]:
     """Each column by its name, in its own library's type."""
-    return {str(column.name): column.to_native() for column in _eager(data).iter_columns()}
+    return {str(column.name): column.to_native() for column in eager(data).iter_columns()}
 
 
 def numbers_of_series(data: Any) -> Float[np.ndarray, " rows"]:
@@ -91,7 +97,7 @@ def numbers_of_series(data: Any) -> Float[np.ndarray, " rows"]:
 
 
 def is_series(data: object) -> bool:
-    return nw.dependencies.is_into_series(data) and not isinstance(data, np.ndarray)
+    return not isinstance(data, _PLAIN) and nw.dependencies.is_into_series(data)
 
 
 def side_by_side(

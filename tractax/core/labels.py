@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,29 @@ from tractax.core.errors import EvidenceError, listing, near_miss
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.variables import Domain, Variable
 
-_GAPS_IN_FILES = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+GAPS_IN_FILES = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d+)([eE][-+]?\d+)?")
+
+
+def fold(text: str) -> str:
+    """In a file, letter case and the kind of blank are free."""
+    return " ".join(text.split()).casefold()
+
+
+def _with_point(text: str) -> str:
+    """In a file, a comma is a decimal point, unless three digits follow it."""
+    found = DECIMAL_COMMA.fullmatch(text.strip())
+    return text.replace(",", ".") if found and len(found[1]) != 3 else text
 
 
 def read_value(variable: Variable, value: Any, place: str = "", from_file: bool = False) -> float:
     """`state_index`; or for a numeric variable the number, with NaN for a gap."""
     if variable.states:
         return state_index(variable, value, place, from_file)
-    if is_gap(value) or (from_file and value.strip().casefold() in _GAPS_IN_FILES):
+    if is_gap(value) or (from_file and value.strip().casefold() in GAPS_IN_FILES):
         return math.nan
-    if math.isnan(number := _number(value)):
+    if math.isnan(number := _number(_with_point(value) if from_file else value)):
         problem = (
             "has a comma; write decimals with a point" if "," in str(value) else "is no number"
         )
@@ -58,13 +72,17 @@ def state_index(variable: Variable, value: Any, place: str = "", from_file: bool
         ]
     else:
         text = str(value).strip()
-        fold = str.casefold if from_file else str
+        loose = fold if from_file else str.strip
         matches = (
             [i for i, state in enumerate(states) if state == text]
-            or [i for i, state in enumerate(states) if fold(state.strip()) == fold(text)]
-            or [i for i, state in enumerate(states) if _number(state) == _number(text)]
+            or [i for i, state in enumerate(states) if loose(state) == loose(text)]
+            or [
+                i
+                for i, state in enumerate(states)
+                if _number(state) == _number(_with_point(text) if from_file else text)
+            ]
         )
-        if not matches and from_file and text.casefold() in _GAPS_IN_FILES:
+        if not matches and from_file and text.casefold() in GAPS_IN_FILES:
             return UNOBSERVED
     if len(matches) == 1:
         return matches[0]

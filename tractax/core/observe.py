@@ -17,6 +17,7 @@ from tractax.core.frames import (
     in_order_of_states,
     is_frame,
     is_labelled,
+    is_series,
     states_of_frame,
     states_of_values,
 )
@@ -83,7 +84,7 @@ def _hard(domain: Domain, data: Any) -> tuple[Evidence, _Soft]:
         )
     if is_frame(data):
         return Evidence(domain, states_of_frame(domain, data)), []
-    if nw.dependencies.is_pandas_series(data):  # a row of a table
+    if is_series(data) and nw.dependencies.is_pandas_series(data):  # a row of a table
         matched = match_columns(domain, list(data.index))
         return _from_names(domain, {domain.name(v): data.iloc[at] for v, at in matched.items()})
     if isinstance(data, Sequence) and data and all(isinstance(row, Mapping) for row in data):

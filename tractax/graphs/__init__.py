@@ -1,6 +1,7 @@
 """Descriptions of models as graphs, and the questions that the graph alone answers."""
 
 from tractax.graphs.elimination import EliminationOrder, elimination_order
+from tractax.graphs.equivalence import cpdag, equivalent, structural_hamming_distance
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.network import BayesNet
 from tractax.graphs.separation import d_separated, markov_blanket, moralize, separated
@@ -9,9 +10,12 @@ __all__ = [
     "BayesNet",
     "EliminationOrder",
     "FactorGraph",
+    "cpdag",
     "d_separated",
     "elimination_order",
+    "equivalent",
     "markov_blanket",
     "moralize",
     "separated",
+    "structural_hamming_distance",
 ]

@@ -1,13 +1,33 @@
 """The arcs of a network, whose factor `i` has the scope `(*parents, i)`."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from jaxtyping import Bool
-lazy from scipy import sparse
-lazy from scipy.sparse import csgraph
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from tractax.core.arrays import Indices, run_of
+from tractax.core.bitsets import Scope
 from tractax.core.errors import ModelError
 from tractax.graphs.structure import Structure
+
+Dag = list[Scope]
+"""A graph alone: each variable's parents."""
+
+
+def parents_first(dag: Dag, preferred: Iterable[int] | None = None) -> list[int]:
+    """The variables in the preferred order, but for ancestors that have to come sooner."""
+    order, done = [], 0
+    for variable in range(len(dag)) if preferred is None else preferred:
+        waiting = [] if done >> variable & 1 else [variable]
+        while waiting:
+            if missing := dag[waiting[-1]] & ~done:
+                waiting.append(missing.bit_length() - 1)
+            else:
+                done |= 1 << waiting[-1]
+                order.append(waiting.pop())
+    return order
 
 
 def arcs(structure: Structure) -> tuple[Indices, Indices]:

@@ -1,5 +1,6 @@
 """Bayesian networks."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from tractax.core.arrays import Indices, first_of, run_of
 from tractax.core.errors import ModelError, counted, listing
-from tractax.core.variables import Declaration, Domain, Name
+from tractax.core.variables import Declaration, Domain, Name, Names
 from tractax.core.zeros import gated, log, log_normalised, unmarked
 from tractax.graphs.dag import check_acyclic
 from tractax.graphs.factor_graph import FactorGraph, Scopes, Table
@@ -113,19 +114,42 @@ class BayesNet(GraphicalModel):
         old = self.structure, self._checked_parameters()
         return BayesNet(*replace_factors(old, [child], assemble(self.domain, [group], support)))
 
+    def tied(self, names: Names) -> BayesNet:
+        """This network with the first's table for all these variables, which learn it together."""
+        structure, chosen = self.structure, list(self.domain.indices(names))
+        for other in (v for v in chosen if structure.shape(v) != structure.shape(chosen[0])):
+            shapes = (
+                f"{self.domain.name(v)!r} has {structure.shape(v)}" for v in (chosen[0], other)
+            )
+            raise ModelError(f"tied tables need one shape, but {' and '.join(shapes)}")
+        for scopes in zip(*map(structure.scope, chosen), strict=True):
+            first, *others = map(self.domain.variable, scopes)
+            for own in (
+                x for x in others if x.states != first.states and {*x.states} == {*first.states}
+            ):
+                raise ModelError(
+                    f"tied tables are matched by position, but {first.name!r} and {own.name!r} "
+                    "have the same states in different orders"
+                )
+        table_of = structure.table_of.copy()
+        table_of[chosen] = table_of[chosen[:1]]
+        joined = dataclasses.replace(structure, table_of=table_of)
+        structure, kept = joined.select(np.arange(len(self.domain)))
+        return BayesNet(structure, self._checked_parameters()[kept])
+
     def to_factor_graph(self) -> FactorGraph:
         """The same distribution, with factor `i` holding the log probabilities of variable `i`."""
         return FactorGraph(self.structure, self.log_weights())
 
     def log_weights(self) -> Float[Array, " P"]:
-        return log_normalised(self._checked_parameters(), _row_lengths(self.structure))
+        return log_normalised(self._checked_parameters(), row_lengths(self.structure))
 
     def __repr__(self) -> str:
         return self._summary(counted(len(self.structure.scope_variables) - len(self.domain), "arc"))
 
 
 @lru_cache(maxsize=32)
-def _row_lengths(structure: Structure) -> Indices:
+def row_lengths(structure: Structure) -> Indices:
     sizes = np.diff(structure.table_starts)
     widths = np.empty_like(sizes)
     widths[structure.table_of] = structure.domain.cardinalities

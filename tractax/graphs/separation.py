@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 from jaxtyping import Bool
+from scipy import sparse
+from scipy.sparse import csgraph
 lazy import networkx
-lazy from scipy import sparse
-lazy from scipy.sparse import csgraph
 
 from tractax.core.arrays import run_of
 from tractax.core.errors import QueryError, listing

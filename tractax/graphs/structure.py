@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import DTypeLike
 
-from tractax.core.arrays import AnyArray, Indices, first_of, ranges, starts_of
+from tractax.core.arrays import AnyArray, Indices, first_of, ranges, run_of, starts_of
 from tractax.core.errors import ModelError
 from tractax.core.frozen import Frozen
 from tractax.core.variables import Domain
@@ -57,6 +57,11 @@ class Structure(Frozen):
         table = self.table_of[factor]
         start, end = self.table_starts[table : table + 2]
         return self.parameter_of[start:end].reshape(self.shape(factor))
+
+    def parameters_of(self, factors: Indices) -> Bool[np.ndarray, " P"]:
+        """Which parameters are in these factors' tables."""
+        tables = run_of(np.diff(self.table_starts))[self.support]
+        return np.isin(tables, self.table_of[factors])
 
     def select(self, factors: Indices) -> tuple[Structure, Indices]:
         """The structure of these factors in this order, and the parameters that it keeps.

@@ -16,7 +16,7 @@ from tractax.circuits.plan import Plan
 from tractax.circuits.structures.plans import plan_of
 from tractax.circuits.structures.properties import not_deterministic, require_tractable
 from tractax.circuits.structures.regions import Regions
-from tractax.circuits.structures.wiring import scope_of
+from tractax.core.bitsets import scope_of
 from tractax.core.errors import MissingProperty, QueryError, TooLarge, listing
 from tractax.core.evidence import Evidence, is_known, is_observed
 from tractax.graphs.model import GraphicalModel

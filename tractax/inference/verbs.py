@@ -224,7 +224,7 @@ def observed(model: Model, evidence: Any) -> Evidence:
     if not isinstance(model, Model):
         raise QueryError(
             f"the model must be a BayesNet, FactorGraph, Circuit or family, "
-            f"not a {type(model).__name__}"
+            f"not a {type(model).__name__}{'; pass its .model' * hasattr(model, 'model')}"
         )
     return observe(model.domain, evidence)
 

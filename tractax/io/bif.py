@@ -9,8 +9,8 @@ import numpy as np
 
 from tractax.core.arrays import first_of
 from tractax.core.errors import FormatError, ModelError, listing
+from tractax.core.files.source import MAX_TABLE_ENTRIES, Source, numbers
 from tractax.graphs.network import BayesNet
-from tractax.io.source import MAX_TABLE_ENTRIES, Source, numbers
 
 ROW_TOLERANCE = 0.0101
 """Rows this near to one are rescaled: files round their probabilities, some to two digits."""

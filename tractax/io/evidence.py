@@ -8,12 +8,13 @@ import numpy as np
 
 from tractax.core.errors import EvidenceError, FormatError, QueryError
 from tractax.core.evidence import Evidence
+from tractax.core.files.source import Source, format_suffix
+from tractax.core.files.tables import opened
 from tractax.core.frames import frame_of_states
 from tractax.core.observe import Likelihoods, observe
 from tractax.core.protocols import Discrete
 from tractax.core.variables import Domain
-from tractax.io import csv, uai
-from tractax.io.source import Source, format_suffix
+from tractax.io import uai
 
 
 def evidence(
@@ -35,7 +36,8 @@ def evidence(
             a list of such dicts, one for each row;
             a pandas, Polars or Arrow table with a column for each variable that it observes;
             an array `[..., V]` of indices of states, with -1 or NaN for gaps;
-            the path of a `.csv`, `.tsv`, `.txt`, `.evid` or `.virt` file, perhaps gzipped;
+            the path of a `.csv`, `.tsv`, `.txt`, `.evid` or `.virt` file, perhaps gzipped,
+                or of a `.parquet` file;
             other evidence, to add soft evidence to.
         likelihood: Soft evidence: for some variables, a weight `[..., K]` for each state, which
             multiplies the weight of every joint state. It may be traced. A dict, a series or a
@@ -78,10 +80,12 @@ def _domain(model: Discrete) -> Domain:
 
 def _read(path: Path, domain: Domain) -> Evidence:
     match format_suffix(path):
-        case ".csv" | ".tsv" | ".txt":
-            return Evidence(domain, csv.read(Source.read(path), domain))
+        case ".csv" | ".tsv" | ".txt" | ".parquet":
+            return observe(domain, opened(path, domain))
         case ".evid":
             return Evidence(domain, uai.read_evidence(Source.read(path), domain))
         case ".virt":
             return observe(domain, likelihood=uai.read_likelihoods(Source.read(path), domain))
-    raise FormatError(f"{path}: a file of evidence must end in .csv, .tsv, .txt, .evid or .virt")
+    raise FormatError(
+        f"{path}: a file of evidence must end in .csv, .tsv, .txt, .parquet, .evid or .virt"
+    )

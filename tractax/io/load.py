@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tractax.circuits.circuit import Circuit
 from tractax.core.errors import FormatError, listing, require_count
+from tractax.core.files.source import Source, format_suffix
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.network import BayesNet
 from tractax.io import bif, logic, uai
-from tractax.io.source import Source, format_suffix
 
 _GRAPHS = {".bif": bif.read, ".uai": uai.read}
 _WITH_VTREES = {".sdd": logic.read_sdd, ".psdd": logic.read_psdd}

@@ -17,12 +17,13 @@ from tractax.circuits.algebra.rewriting import smoothed
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures import properties
 from tractax.circuits.structures.assembly import Assembly, Derived, Node
-from tractax.circuits.structures.wiring import MAX_EDGES, Scope
+from tractax.circuits.structures.wiring import MAX_EDGES
+from tractax.core.bitsets import Scope
 from tractax.core.errors import FormatError, TooLarge
+from tractax.core.files.source import Source, numbers
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.variables import Domain
 from tractax.graphs.network import ROW_TOLERANCE
-from tractax.io.source import Source, numbers
 
 MAX_VARIABLES = 2**16
 

@@ -7,11 +7,11 @@ import re
 import numpy as np
 
 from tractax.core.errors import FormatError, ModelError
+from tractax.core.files.source import Source, numbers
 from tractax.core.variables import MAX_STATES, Domain
 from tractax.core.zeros import log
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.network import BayesNet
-from tractax.io.source import Source, numbers
 
 ROUNDING = 2e-6
 """A `BAYES` file is a network only if normalising its rows changes nothing but rounding."""

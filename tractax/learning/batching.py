@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 from jaxtyping import Int, PRNGKeyArray
-lazy import scipy.sparse
 
 from tractax.blocks.bags import strips_of
 from tractax.blocks.data import Batch, Columns, packed, rows_in, weights_for
@@ -98,7 +99,10 @@ def is_stream(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return any(_is_table(first) or getattr(first, "ndim", 0) > 1 for first in data[:1])
     is_rows = (
-        _is_table(data) or is_series(data) or isinstance(data, jax.Array | np.ndarray | str | range)
+        _is_table(data)
+        or isinstance(data, os.PathLike)
+        or is_series(data)
+        or isinstance(data, jax.Array | np.ndarray | str | range)
     )
     return not is_rows and (callable(data) or isinstance(data, Iterable))
 

@@ -20,10 +20,10 @@ from tractax.inference.variational.memoised import Memoised
 from tractax.inference.variational.method import Method, State
 from tractax.inference.variational.moves import BirthMerge
 from tractax.learning.batching import Numbered, Partition, count_of, is_stream, streamed
-from tractax.learning.circuits.methods import CircuitMethod
+from tractax.learning.method import EvidenceMethod
 from tractax.learning.subjects import Subject, subject_of
 
-AnyMethod = Method | CircuitMethod
+AnyMethod = Method | EvidenceMethod
 
 _BATCH_SIZE, _DOCUMENTS = 512, 256
 _FIRST_ROWS = 8192
@@ -100,9 +100,9 @@ def _in_memory(
         count = min(rows.rows, method.batches or given or min(count_of(rows.rows, _BATCH_SIZE), 20))
         method, size = Memoised(count, sweeps=method.sweeps), count_of(rows.rows, count)
     else:
-        is_circuit = isinstance(method, CircuitMethod)
+        has_own_size = isinstance(method, EvidenceMethod)
         usual = _DOCUMENTS if rows.counted else _BATCH_SIZE
-        usual = method._batch_size(subject.model) if is_circuit else usual
+        usual = method._batch_size(subject.model) if has_own_size else usual
         count = count_of(rows.rows, usual if options.batch_size is None else options.batch_size)
         method, size = method._told(rows.rows), min(rows.rows, _FIRST_ROWS)
     # Sparse rows are slow to gather and small to keep.

@@ -1,7 +1,6 @@
 """The verb that fits a model to data."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,43 +17,57 @@ from tractax.core.evidence import is_known, is_observed
 from tractax.core.results import Fit
 from tractax.expfam import fitting
 from tractax.expfam.family import Family
+from tractax.graphs import BayesNet, FactorGraph
 from tractax.inference import CoordinateAscent
 from tractax.inference.variational.method import Method
 from tractax.learning import driver
 from tractax.learning.batching import is_stream
-from tractax.learning.circuits.methods import CircuitMethod, Descent, FlowEM, StochasticEM
+from tractax.learning.circuits.methods import (
+    CircuitMethod,
+    Descent,
+    FlowEM,
+    StochasticEM,
+    require_own_weights,
+)
 from tractax.learning.em import EM
-from tractax.learning.subjects import Circuits, evidence_of
+from tractax.learning.fields.likelihood import MaximumLikelihood, fit_field
+from tractax.learning.method import EvidenceMethod
+from tractax.learning.networks.parameters import fit_network
+from tractax.learning.subjects import EvidenceRows, evidence_of
 from tractax.learning.tables.table import require_counts
 
 _FEW_ROWS = 1024
 """Up to this many, a layered circuit's EM takes all the rows at each step by default."""
 
 
-def fit[Model: Family | blocks.Model | Circuit](
+def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
     model: Model,
     data: Any,
     *,
     key: PRNGKeyArray | None = None,
-    method: Method | CircuitMethod | optax.GradientTransformation | None = None,
+    method: Method
+    | EvidenceMethod
+    | MaximumLikelihood
+    | optax.GradientTransformation
+    | None = None,
     valid: Any = None,
-    fixed: str | Iterable[str] = (),
+    fixed: Any = (),
     weights: Any = None,
     batch_size: int | None = None,
     passes: int | None = None,
     tolerance: float | None = None,
     progress: bool = True,
 ) -> Fit[Model]:
-    """The most likely parameters of a family or a circuit, or the posterior of a model of blocks.
+    """The most likely parameters of a family, a graph or a circuit, or a posterior for blocks.
 
     A family takes a few passes over the data, and its fit is differentiable in the data and the
     weights. Any other model takes steps of `method` on the host until a stopping rule holds.
 
     Args:
         model: A ready-made model or a `tx.blocks.Model`; a fitted one goes on from its posterior.
-            Or a circuit, whose data is evidence in any form. Or a family, which gives the shapes
-            and the known parameters. A member of its batch whose rows have no weight is returned
-            as it is.
+            Or a circuit or a graph, whose data is evidence in any form, or a file. Or a family,
+            which gives the shapes and the known parameters. A member of its batch whose rows have
+            no weight is returned as it is.
         data: An array, a column or a table, in which NaN is a gap. For a family it broadcasts as
             for `tx.log_prob`, and the axes that the batch lacks are rows. Other models also take a
             dict of columns, a sparse matrix, or a stream of batches: an iterator, which is read
@@ -63,11 +76,14 @@ def fit[Model: Family | blocks.Model | Circuit](
         method: By default `CoordinateAscent`, or `BirthMerge` for a process. A family takes none.
             A circuit takes `EM`, `StochasticEM` or an Optax optimiser. By default it has its closed
             form if it is deterministic and no row has gaps; else `StochasticEM` if it is layered
-            and there are over 1,024 rows; else `EM`.
+            and there are over 1,024 rows; else `EM`. A network takes `EM`, which without gaps is
+            the closed form, or `SVI` or `TableSVI`. A factor graph takes `MaximumLikelihood` or
+            `PseudoLikelihood`, whose `tolerance` is on the gradient.
         valid: Held-out rows. The fit stops when they have got no likelier five times running, and
             returns the model under which they were likeliest. A family has no steps to stop.
         fixed: Names of global blocks, or of a family's parameters, that keep their values. A
             family's others are found by Newton's method, with a pass for each entry at each step.
+            For a network, names of variables; for a factor graph, numbers of factors.
         weights: How many times each row counts. For a family their axes match the first axes of
             the log probabilities: `[N]`, or `[N, K]` for a batch of `K`.
         batch_size: The most rows in a step of `SVI` (512, or 256 documents) or `Memoised`.
@@ -81,15 +97,20 @@ def fit[Model: Family | blocks.Model | Circuit](
         EvidenceError: For a value outside the support.
         ModelError: If there is no maximum. Under `jit`, both make a family's `converged` false.
     """
-    if isinstance(model, blocks.Model | Circuit):
-        options = driver.Options(valid, fixed, weights, batch_size, passes, tolerance, progress)
-        own = _fit_circuit if isinstance(model, Circuit) else _fit_blocks
+    options = driver.Options(valid, fixed, weights, batch_size, passes, tolerance, progress)
+    kinds = {
+        blocks.Model: _fit_blocks,
+        Circuit: _fit_circuit,
+        BayesNet: fit_network,
+        FactorGraph: fit_field,
+    }
+    for own in (own for kind, own in kinds.items() if isinstance(model, kind)):
         return own(model, data, jax.random.key(0) if key is None else key, method, options)
     if not isinstance(model, Family):
         given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise QueryError(
-            "tx.fit takes a member of a family, such as Normal(0, 1), a circuit, or a model such "
-            f"as tx.models.GaussianMixture(3), not {given}"
+            "tx.fit takes a member of a family, such as Normal(0, 1), a graph, a circuit, or a "
+            f"model such as tx.models.GaussianMixture(3), not {given}"
         )
     loops = {"method": method, "batch_size": batch_size, "passes": passes, "tolerance": tolerance}
     for name in (name for name, value in loops.items() if value is not None):
@@ -109,7 +130,8 @@ def _fit_blocks(
 def _fit_circuit(
     model: Any, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
 ) -> Fit:
-    subject = Circuits(model)
+    require_own_weights(model)
+    subject = EvidenceRows(model)
     if isinstance(method, optax.GradientTransformation):
         method = Descent(method)
     if not isinstance(method, EM | CircuitMethod | None):

@@ -11,16 +11,15 @@ from tractax import blocks
 from tractax.blocks.data import Batch, Columns, packed, weights_for
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.numeric import weighted
-from tractax.core.errors import EvidenceError, ImpossibleEvidence, ModelError, QueryError
+from tractax.core.errors import EvidenceError, ImpossibleEvidence, ModelError
 from tractax.core.evidence import Evidence
-from tractax.core.observe import observe
 from tractax.expfam import MultivariateNormal, Normal
 from tractax.expfam.distribution import compiled
-from tractax.inference.lowering import is_written
+from tractax.inference.lowering import Model
 from tractax.inference.variational.faults import explain, refuse_data
 from tractax.inference.variational.queries import row_scores
 from tractax.inference.verbs import log_prob
-from tractax.learning.tables.table import as_rows
+from tractax.learning.tables.table import rows_in_table
 
 _DIVERGED = "the circuit's parameters are not finite; an optimiser's steps may be too long"
 
@@ -58,8 +57,8 @@ class Subject(abc.ABC):
         return False
 
 
-def subject_of(model: blocks.Model | Circuit, first: Any) -> Subject:
-    return Circuits(model) if isinstance(model, Circuit) else Blocks(model._meeting(first))
+def subject_of(model: blocks.Model | Model, first: Any) -> Subject:
+    return EvidenceRows(model) if isinstance(model, Model) else Blocks(model._meeting(first))
 
 
 class Blocks(Subject):
@@ -99,17 +98,14 @@ class Blocks(Subject):
         return abs(second).max() * ratio > max(1 - ratio, 1e-4)  # the rest of a geometric series
 
 
-class Circuits(Subject):
-    def __init__(self, model: Circuit) -> None:
-        if not is_written(model):
-            raise QueryError(
-                "this fits a circuit that has weights of its own; tx.circuits.normalise makes one "
-                "from a compiled circuit or a graph"
-            )
+class EvidenceRows(Subject):
+    """For a circuit or a graph."""
+
+    def __init__(self, model: Model) -> None:
         self.model, self.counted = model, []
 
     def columns(self, data: Any) -> Columns:
-        evidence = observe(self.model.domain, as_rows(data))
+        evidence = rows_in_table(self.model.domain, data)
         if len(evidence.shape) != 1 or not len(evidence):
             raise EvidenceError(
                 f"the data needs one or more rows, not the shape {evidence.states.shape}"
@@ -121,7 +117,7 @@ class Circuits(Subject):
 
     @staticmethod
     @compiled
-    def scores(model: Circuit, batch: Batch) -> Float[Array, " rows"]:
+    def scores(model: Model, batch: Batch) -> Float[Array, " rows"]:
         return weighted(batch.weights, log_prob(model, evidence_of(model, batch.columns)))
 
     def score(self, model: Circuit, batch: Batch) -> float:
@@ -136,7 +132,7 @@ class Circuits(Subject):
             number = row if numbers is None else numbers[row]
             shown = f"row {number}, {evidence_of(before, batch.columns)[row]!r},"
             if scores[row] < 0:
-                raise ImpossibleEvidence(f"{shown} has probability zero in this circuit")
+                raise ImpossibleEvidence(f"{shown} has probability zero in this model")
             raise EvidenceError(
                 f"{shown} is on the edge of a leaf's support, where its density has no bound"
             )
@@ -147,5 +143,15 @@ class Circuits(Subject):
             raise ModelError(_DIVERGED)
 
 
-def evidence_of(circuit: Circuit, columns: Columns) -> Evidence:
+def is_complete(batch: Batch) -> bool:
+    """Whether categorical rows have no gap and no soft evidence."""
+    return "soft" not in batch.columns and bool(np.min(batch.columns["states"]) >= 0)
+
+
+def observed_in(batch: Batch) -> frozenset[int]:
+    """The categorical variables that no row has a gap in."""
+    return frozenset(np.flatnonzero(np.min(batch.columns["states"], axis=0) >= 0).tolist())
+
+
+def evidence_of(circuit: Model, columns: Columns) -> Evidence:
     return Evidence(circuit.domain, columns["states"], columns.get("soft"))

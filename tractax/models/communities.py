@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
-lazy import scipy.sparse
 lazy from scipy.sparse.linalg import svds
 
 from tractax.blocks import Global, Input, Local, Observed, outer

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tractax.circuits.structures.wiring import Scope
+from tractax.core.bitsets import Scope
 from tractax.core.errors import QueryError, TooLarge, counted
 from tractax.core.evidence import UNOBSERVED
 from tractax.core.labels import state_index

@@ -21,8 +21,9 @@ from tractax.circuits.structures.plans import term_count
 from tractax.circuits.structures.properties import crossing, crossing_error, require_deterministic
 from tractax.circuits.structures.regions import Regions
 from tractax.circuits.structures.unrolling import unrolled
-from tractax.circuits.structures.wiring import Scope, Wiring, scope_of, variables_in
+from tractax.circuits.structures.wiring import Wiring
 from tractax.core.arrays import Indices, take
+from tractax.core.bitsets import Scope, scope_of, variables_in
 from tractax.core.errors import QueryError, listing
 from tractax.core.evidence import Evidence, has_known_nan, is_known
 from tractax.core.recursion import Recursion, memoised

@@ -11,8 +11,9 @@ from tractax.circuits.structures.assembly import Assembly, Derived, Node
 from tractax.circuits.structures.properties import not_decomposable
 from tractax.circuits.structures.regions import Regions
 from tractax.circuits.structures.unrolling import unrolled
-from tractax.circuits.structures.wiring import LEAF, PRODUCT, Wiring, scope_of
+from tractax.circuits.structures.wiring import LEAF, PRODUCT, Wiring
 from tractax.core.arrays import is_traced
+from tractax.core.bitsets import scope_of
 from tractax.core.errors import ModelError, QueryError
 
 

@@ -19,7 +19,8 @@ from tractax.circuits.structures.assembly import Assembly, Derived, Node
 from tractax.circuits.structures.properties import crossing, crossing_error
 from tractax.circuits.structures.regions import Regions
 from tractax.circuits.structures.unrolling import unrolled
-from tractax.circuits.structures.wiring import LEAF, PRODUCT, Scope, variables_in
+from tractax.circuits.structures.wiring import LEAF, PRODUCT
+from tractax.core.bitsets import Scope, variables_in
 from tractax.core.errors import QueryError
 from tractax.core.variables import Domain
 

@@ -7,17 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tractax.circuits.structures.choices import Choices
-from tractax.circuits.structures.wiring import (
-    LEAF,
-    MAX_EDGES,
-    OR,
-    PRODUCT,
-    SUM,
-    Nodes,
-    Scope,
-    Wiring,
-)
+from tractax.circuits.structures.wiring import LEAF, MAX_EDGES, OR, PRODUCT, SUM, Nodes, Wiring
 from tractax.core.arrays import Indices
+from tractax.core.bitsets import Scope
 from tractax.core.errors import MissingProperty, TooLarge
 from tractax.core.variables import Domain
 

@@ -7,7 +7,8 @@ that the sides share, no sum's scope crosses another's: that is compatibility.
 
 from typing import NamedTuple
 
-from tractax.circuits.structures.wiring import LEAF, PRODUCT, Nodes, Scope
+from tractax.circuits.structures.wiring import LEAF, PRODUCT, Nodes
+from tractax.core.bitsets import Scope
 
 Factors = tuple[int, ...]
 Pair = tuple[Factors, Factors]

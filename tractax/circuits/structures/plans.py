@@ -12,8 +12,9 @@ import numpy as np
 from tractax.circuits.plan import Contraction, Dense, Input, Plan, Sparse, Wires
 from tractax.circuits.structures.properties import require_tractable
 from tractax.circuits.structures.regions import Regions
-from tractax.circuits.structures.wiring import LEAF, OR, PRODUCT, SUM, Scope, Wiring
+from tractax.circuits.structures.wiring import LEAF, OR, PRODUCT, SUM, Wiring
 from tractax.core.arrays import run_of
+from tractax.core.bitsets import Scope
 
 
 @lru_cache(maxsize=16)

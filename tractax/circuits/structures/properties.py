@@ -7,16 +7,8 @@ from typing import NamedTuple
 from tractax.circuits.structures.pairing import Factors, step
 from tractax.circuits.structures.regions import Regions
 from tractax.circuits.structures.support import Supports
-from tractax.circuits.structures.wiring import (
-    LEAF,
-    OR,
-    PRODUCT,
-    SUM,
-    Scope,
-    Wiring,
-    named,
-    scope_of,
-)
+from tractax.circuits.structures.wiring import LEAF, OR, PRODUCT, SUM, Wiring, named
+from tractax.core.bitsets import Scope, scope_of
 from tractax.core.errors import MissingProperty
 from tractax.core.recursion import Recursion, memoised
 from tractax.core.variables import Domain

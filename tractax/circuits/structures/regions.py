@@ -18,8 +18,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from tractax.circuits.structures.choices import Choices
-from tractax.circuits.structures.wiring import Scope
 from tractax.core.arrays import Indices
+from tractax.core.bitsets import Scope
 from tractax.core.frozen import Frozen
 from tractax.core.variables import Domain
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tractax.circuits.structures.pairing import Factors
-from tractax.circuits.structures.wiring import LEAF, PRODUCT, Scope, Wiring, variables_in
+from tractax.circuits.structures.wiring import LEAF, PRODUCT, Wiring
+from tractax.core.bitsets import Scope, variables_in
 
 
 class Supports:

@@ -1,7 +1,6 @@
 """A circuit node by node: any acyclic graph of leaves, products and sums."""
 
 import itertools
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Int
 
 from tractax.circuits.structures.choices import Choices
 from tractax.core.arrays import Indices, starts_of
+from tractax.core.bitsets import Scope, variables_in
 from tractax.core.errors import listing
 from tractax.core.frozen import Frozen
 from tractax.core.variables import Domain
@@ -17,9 +17,6 @@ LEAF, PRODUCT, SUM, OR = range(4)
 """An `OR` is a sum without weights. The empty product is one, and the empty `OR` is zero."""
 
 MAX_EDGES = 2**23
-
-Scope = int
-"""A set of variables, with a bit for each."""
 
 
 class Nodes:
@@ -101,16 +98,6 @@ class Wiring(Frozen):
     def sum_scopes(self) -> frozenset[Scope]:
         pairs = zip(self.nodes.kinds, self.nodes.scopes, strict=True)
         return frozenset(scope for kind, scope in pairs if kind in (SUM, OR))
-
-
-def variables_in(scope: Scope) -> Iterator[int]:
-    while scope:
-        yield (lowest := scope & -scope).bit_length() - 1
-        scope ^= lowest
-
-
-def scope_of(variables: Indices | tuple[int, ...] | range) -> Scope:
-    return sum(1 << int(variable) for variable in variables)
 
 
 def named(domain: Domain, scope: Scope) -> str:

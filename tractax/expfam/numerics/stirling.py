@@ -7,7 +7,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-lazy from scipy.special import bernoulli
+from scipy.special import bernoulli
 
 from tractax.core.arrays import quotient
 from tractax.expfam.numerics.basics import Floats

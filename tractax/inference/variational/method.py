@@ -96,6 +96,7 @@ class Method(eqx.Module):
         if not isinstance(model, Model):
             raise QueryError(
                 f"{type(self).__name__} takes a model made of blocks, not a {type(model).__name__}"
+                "; a network has tx.learning.EM and tx.inference.SVI"
             )
         model = model._meeting(batch)
         return self._begun(key, model, model._read(batch), fixed)

@@ -1,6 +1,7 @@
 """Stochastic variational inference (Hoffman, Blei, Wang and Paisley 2013)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import singledispatch
 from typing import Any, ClassVar
 
 import jax
@@ -10,10 +11,10 @@ from tractax.blocks.data import Batch
 from tractax.blocks.model import Model
 from tractax.core.errors import QueryError
 from tractax.core.evidence import is_known
-from tractax.inference.variational.method import SWEEPS, Method, Proposal, State
+from tractax.inference.variational.method import SWEEPS, Info, Method, Proposal, State
 
 
-def _decay(step: Array) -> Array:
+def decay(step: Array) -> Array:
     return (step + 2.0) ** -0.6
 
 
@@ -29,6 +30,11 @@ def read_step_size(step_size: Any) -> Any:
         raise QueryError(f"step_size must be between 0 and 1, not {float(first):g}")
     is_plain = callable(step_size) and not isinstance(step_size, jax.tree_util.Partial)
     return jax.tree_util.Partial(step_size) if is_plain else step_size
+
+
+@singledispatch
+def in_place_of(model: Any, method: Any) -> Any:
+    """What `SVI` is for a kind of model that is not made of blocks, if it registers one."""
 
 
 class SVI(Method):
@@ -50,11 +56,19 @@ class SVI(Method):
     def __init__(
         self,
         rows: int | None = None,
-        step_size: float | Callable[[Any], Any] = _decay,
+        step_size: float | Callable[[Any], Any] = decay,
         *,
         sweeps: int = SWEEPS,
     ) -> None:
         self.sweeps, self.rows, self.step_size = sweeps, read_rows(rows), read_step_size(step_size)
+
+    def init(
+        self, key: PRNGKeyArray, model: Any, batch: Any, *, fixed: str | Iterable[str] = ()
+    ) -> State:
+        return (in_place_of(model, self) or super()).init(key, model, batch, fixed=fixed)
+
+    def step(self, state: State, batch: Any) -> tuple[State, Info]:
+        return (in_place_of(state.model, self) or super()).step(state, batch)
 
     def _told(self, rows: int) -> SVI:
         return self if self.rows is not None else SVI(rows, self.step_size, sweeps=self.sweeps)

@@ -32,7 +32,7 @@ from tractax.learning.circuits.layered import (
 )
 from tractax.learning.circuits.methods import StochasticEM
 from tractax.learning.fit import fit
-from tractax.learning.subjects import Circuits
+from tractax.learning.subjects import EvidenceRows
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table
 
@@ -166,7 +166,7 @@ class _Grower:
                 tolerance=0,
                 progress=False,
             )
-            score = Circuits(circuit).score(found.model, valid) / float(valid.weights.sum())
+            score = EvidenceRows(circuit).score(found.model, valid) / float(valid.weights.sum())
         work = len(found.history) * self._step_work(width)
         return _Tree(found.model, score, work, bool(found.converged))
 

@@ -6,7 +6,7 @@ sum in proportion to their flows, and each numeric leaf to the values that flow 
 
 import abc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 lazy import optax
 
 from tractax.blocks.data import Batch
@@ -31,10 +31,12 @@ from tractax.expfam import queries as families
 from tractax.expfam.distribution import compiled
 from tractax.expfam.family import Family, Statistics
 from tractax.expfam.optimisation.unconstrained import following
-from tractax.inference.variational.method import Info, State
+from tractax.inference.lowering import is_written
+from tractax.inference.variational.method import State
 from tractax.inference.variational.svi import read_rows, read_step_size
 from tractax.learning.circuits import leaves
-from tractax.learning.subjects import Circuits, evidence_of
+from tractax.learning.method import EvidenceMethod
+from tractax.learning.subjects import EvidenceRows, evidence_of
 
 PSEUDOCOUNT = 0.1
 _PARTS = ("weights", "densities")
@@ -45,64 +47,28 @@ def require_pseudocount(pseudocount: float) -> None:
         raise QueryError(f"pseudocount must be finite and not negative, not {pseudocount!r}")
 
 
-class CircuitMethod(eqx.Module):
-    """A pair of pure functions, which run under `jit`, `vmap` and `scan`."""
-
-    _batched: ClassVar[bool] = True
-    _stochastic: ClassVar[bool] = True
-    _draws: ClassVar[bool] = False
-    _swings: ClassVar[bool] = False
-
-    def init(
-        self, key: PRNGKeyArray, model: Circuit, batch: Any, *, fixed: str | Iterable[str] = ()
-    ) -> State:
-        """The first state. `fixed` may name "weights", or the numeric leaves' "densities"."""
-        return self._begun(key, model, Circuits(model).read(batch), fixed)
-
-    def step(self, state: State, batch: Any) -> tuple[State, Info]:
-        """One update from these rows, which are evidence in any form."""
-        subject = Circuits(state.model)
-        following, info = self._advanced(state, rows := subject.read(batch))
-        if is_known(info.objective) and not np.isfinite(float(info.objective)):
-            subject.explain(state.model, rows)
-        return following, info
-
-    def _begun(
-        self,
-        key: PRNGKeyArray,
-        model: Circuit,
-        batch: Batch,
-        fixed: str | Iterable[str],
-        numbers: Any = None,
-    ) -> State:
-        fixed = {fixed} if isinstance(fixed, str) else set(fixed)
-        if unknown := fixed - set(_PARTS):
+class CircuitMethod(EvidenceMethod):
+    def _free(self, model: Any, fixed: list[str]) -> tuple[str, ...]:
+        require_own_weights(model)
+        if unknown := set(fixed) - set(_PARTS):
             raise QueryError(f"a circuit has no {listing(unknown)} to fix, only {listing(_PARTS)}")
-        free = tuple(part for part in _PARTS if part not in fixed)
-        return self._init(State(model, jnp.zeros((), jnp.int32), key, None, free), batch)
+        return tuple(part for part in _PARTS if part not in fixed)
 
-    def _advanced(self, state: State, batch: Batch) -> tuple[State, Info]:
-        return _advance(self, state, batch)
-
-    def _told(self, rows: int) -> Any:
-        return self
-
-    def _batch_size(self, model: Circuit) -> int:
-        return 512
-
-    @abc.abstractmethod
-    def _init(self, state: State, batch: Batch) -> State: ...
+    def _next(self, state: State, batch: Batch) -> tuple[Circuit, Any, Array]:
+        model, memory, objective = self._step(state, batch)
+        return Circuit(_holding_fixed(state, model)), memory, objective
 
     @abc.abstractmethod
     def _step(self, state: State, batch: Batch) -> tuple[Any, Any, Array]:
-        """The next model and memory, and the objective."""
+        """As `_next`, for all the circuit's parameters."""
 
 
-@compiled
-def _advance(method: CircuitMethod, state: State, batch: Batch) -> tuple[State, Info]:
-    model, memory, objective = method._step(state, batch)
-    following = state.following(Circuit(_holding_fixed(state, model)), memory)
-    return following, Info(objective, jnp.array(False))
+def require_own_weights(model: Any) -> None:
+    if not is_written(model):
+        raise QueryError(
+            "this fits a circuit that has weights of its own; for a compiled one, fit its graph, "
+            "circuit.model, or make such a circuit with tx.circuits.normalise"
+        )
 
 
 def _holding_fixed(state: State, model: SumProduct) -> SumProduct:
@@ -377,7 +343,7 @@ class Descent(CircuitMethod):
         total = jnp.where((weight := batch.weights.sum()) > 0, weight, 1)
 
         def loss(model: SumProduct) -> Array:
-            return -Circuits.scores(Circuit(model), batch).sum() / total
+            return -EvidenceRows.scores(Circuit(model), batch).sum() / total
 
         def scaled(tree: Any) -> Any:
             return jax.tree.map(jnp.multiply, tree, units)

@@ -22,7 +22,7 @@ from tractax.inference.verbs import sample
 from tractax.learning.circuits.layered import generator_of
 from tractax.learning.circuits.leaves import drawn_to
 from tractax.learning.circuits.methods import expected
-from tractax.learning.subjects import Circuits
+from tractax.learning.subjects import EvidenceRows
 
 _expected = compiled(expected)
 
@@ -38,7 +38,7 @@ def prune(circuit: Circuit, data: Any, fraction: float = 0.5, *, weights: Any = 
     circuit = node_by_node(normalise(circuit), "pruning")
     model: Any = circuit.model
     wiring, (runs,) = model.structure, model.structure.runs
-    flows = np.asarray(_expected(circuit, Circuits(circuit).read(data, weights)).flows[0])
+    flows = np.asarray(_expected(circuit, EvidenceRows(circuit).read(data, weights)).flows[0])
     order, supports, spare = np.lexsort([-flows, run_of(runs)]), Supports(wiring), []
     terms = wiring.parts[np.repeat(wiring.kinds == SUM, wiring.arities)][order]
     for start, end in itertools.pairwise(starts_of(runs)):

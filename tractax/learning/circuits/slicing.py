@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-lazy from scipy import sparse, special
+from scipy import sparse, special
 
 from tractax.circuits.algebra.operands import circuit_of
 from tractax.circuits.circuit import Circuit

@@ -15,7 +15,8 @@ from jaxtyping import Int, PRNGKeyArray
 from tractax.circuits.algebra.operands import circuit_of
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.structures.assembly import Assembly, Node, require_room
-from tractax.circuits.structures.wiring import LEAF, PRODUCT, SUM, Nodes, variables_in
+from tractax.circuits.structures.wiring import LEAF, PRODUCT, SUM, Nodes
+from tractax.core.bitsets import variables_in
 from tractax.core.errors import require_count
 from tractax.core.recursion import Recursion, memoised
 from tractax.inference.verbs import sample

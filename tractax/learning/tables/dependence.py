@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 from jaxtyping import Float, Int
-lazy from scipy.sparse import csgraph
-lazy from scipy.special import xlogy
+from scipy.sparse import csgraph
+from scipy.special import xlogy
 
 from tractax.core.arrays import Indices, ranges, starts_of
 
@@ -16,7 +16,18 @@ _BLOCK = 2048
 def mutual_informations(
     codes: Int[np.ndarray, "rows V"], weights: Float[np.ndarray, " rows"] | None = None
 ) -> Float[np.ndarray, "V V"]:
-    """For each pair, in nats, over the rows in which neither is -1; on the diagonal, entropies.
+    """For each pair, in nats, over the rows in which neither is -1; on the diagonal, entropies."""
+    return np.where(np.isnan(found := shared(*pair_entropies(codes, weights))), 0, found)
+
+
+def shared(joint: Float[np.ndarray, "V V"], own: Float[np.ndarray, "V V"]) -> np.ndarray:
+    return (own + own.T - joint).clip(0)
+
+
+def pair_entropies(
+    codes: Int[np.ndarray, "rows V"], weights: Float[np.ndarray, " rows"] | None = None
+) -> tuple[Float[np.ndarray, "V V"], Float[np.ndarray, "V V"]]:
+    """Of each pair, and of its first member, over the rows in which neither is -1; NaN if none.
 
     The counts of all pairs of states are one matrix product, of the rows as one-hot vectors.
     """
@@ -24,7 +35,7 @@ def mutual_informations(
     weights = None if np.all(weights == 1) else weights  # a product with itself takes half as long
     cuts = np.flatnonzero(np.diff(starts_of(sizes)[:-1] // _BLOCK, prepend=-1))
     blocks = list(itertools.starmap(slice, itertools.pairwise([*cuts, len(sizes)])))
-    result = np.empty((len(sizes), len(sizes)))
+    joint, own = np.empty((2, len(sizes), len(sizes)))
     for first, second in itertools.combinations_with_replacement(blocks, 2):
         counts = np.zeros((sizes[first].sum(), sizes[second].sum()))
         for rows in (slice(start, start + _BLOCK) for start in range(0, len(codes), _BLOCK)):
@@ -33,9 +44,10 @@ def mutual_informations(
             counts += left.T @ (
                 right if weights is None else right * weights[rows, None].astype(np.float32)
             )
-        result[first, second] = _of_counts(counts, sizes[first], sizes[second])
-        result[second, first] = result[first, second].T
-    return result
+        both, left, right = _of_counts(counts, sizes[first], sizes[second])
+        joint[first, second], joint[second, first] = both, both.T
+        own[first, second], own[second, first] = left, right.T
+    return joint, own
 
 
 def one_hot(codes: Int[np.ndarray, "rows V"], sizes: Indices) -> Float[np.ndarray, "rows states"]:
@@ -43,7 +55,7 @@ def one_hot(codes: Int[np.ndarray, "rows V"], sizes: Indices) -> Float[np.ndarra
     return (np.repeat(codes, sizes, axis=1) == states).astype(np.float32)
 
 
-def _of_counts(counts: np.ndarray, first: Indices, second: Indices) -> np.ndarray:
+def _of_counts(counts: np.ndarray, first: Indices, second: Indices) -> list[np.ndarray]:
     def over(values: np.ndarray, *axes: int) -> np.ndarray:
         for axis in axes:
             values = np.add.reduceat(values, starts_of((first, second)[axis])[:-1], axis=axis)
@@ -51,9 +63,12 @@ def _of_counts(counts: np.ndarray, first: Indices, second: Indices) -> np.ndarra
 
     left, right = over(counts, 1), over(counts, 0)
     total = over(left, 0)
-    joint = over(xlogy(counts, counts), 1, 0) + xlogy(total, total)
-    apart = over(xlogy(left, left), 0) + over(xlogy(right, right), 1)
-    return np.maximum(joint - apart, 0) / np.where(total > 0, total, 1)
+    sums = (
+        over(xlogy(counts, counts), 1, 0),
+        over(xlogy(left, left), 0),
+        over(xlogy(right, right), 1),
+    )
+    return [(xlogy(total, total) - own) / np.where(total > 0, total, np.nan) for own in sums]
 
 
 def heaviest_tree(strengths: Float[np.ndarray, "V V"]) -> tuple[list[int], Indices]:

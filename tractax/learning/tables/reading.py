@@ -2,7 +2,6 @@
 
 import itertools
 import numbers
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,29 +11,38 @@ lazy import narwhals as nw
 from tractax.blocks.data import require_resolved, weights_for
 from tractax.core.errors import EvidenceError, ModelError, QueryError, TooLarge, listing
 from tractax.core.evidence import UNOBSERVED, is_known
+from tractax.core.files.tables import opened
 from tractax.core.frames import columns_of_frame, is_frame, is_series
-from tractax.core.labels import is_gap
+from tractax.core.labels import NUMBER, is_gap
 from tractax.core.variables import Domain
 from tractax.expfam import Bernoulli, Categorical, Family, Normal
 from tractax.learning.tables.table import Table, require_counts, states_in
 
 MAX_STATES = 4096
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _FEW_LABELS, _ROWS_FOR_A_STATE = 32, 20
 _WHOLE_STATES = 256
 """Whole numbers that span more than this are measurements, and not labels."""
 
 
-def read_table(table: Any, variables: Any = None, *others: Any, weights: Any = None) -> Table:
+def read_table(
+    table: Any,
+    variables: Any = None,
+    *held_out: Any,
+    weights: Any = None,
+    categorical: bool = False,
+) -> Table:
     """Args:
     variables: Declarations for some columns by name, or a list for all; the rest are inferred.
-    others: More tables, such as held-out rows, whose values must be states too.
+    held_out: More tables, such as held-out rows, whose values must be states too.
+    categorical: Whether to refuse measurements. A number that no row has is then no state.
     """
     if isinstance(table, Table):
         return table
     if not is_known(table):
         raise QueryError("a structure is learned on the host, from a table that is not traced")
-    tables = [own for own in (table, *others) if own is not None]
+    table, *others = tables = [
+        opened(own, declared=variables) for own in (table, *held_out) if own is not None
+    ]
     is_named = is_frame(table) or isinstance(table, Mapping)
     if is_named:
         if any(isinstance(own, np.ndarray) for own in others):
@@ -49,7 +57,9 @@ def read_table(table: Any, variables: Any = None, *others: Any, weights: Any = N
         }
     else:
         tables = list(map(_array, tables))
-        columns = dict(zip(map(str, itertools.count()), _numbered(tables), strict=False))
+        columns = dict(
+            zip(map(str, itertools.count()), _numbered(tables, categorical), strict=False)
+        )
     if not isinstance(variables, Mapping | None):
         if len(variables := list(variables)) != len(columns):
             raise ModelError(
@@ -64,12 +74,22 @@ def read_table(table: Any, variables: Any = None, *others: Any, weights: Any = N
     if not is_named and variables is None:
         _refuse_signs(tables[0])
     declared = {
-        name: given[name] if name in given else _inferred(name, own) if is_named else own
+        name: given[name]
+        if name in given
+        else _inferred(name, own, categorical)
+        if is_named
+        else own
         for name, own in columns.items()
     }
     families = {
         name: own for name, kind in declared.items() if (own := _family(name, kind)) is not None
     }
+    if categorical and families:
+        raise EvidenceError(
+            f"this needs categorical columns, but some hold measurements: {listing(families)}. "
+            "Bin them with tx.learning.quantile_bins(table)(table), drop any that are identifiers, "
+            "or list their states in variables="
+        )
     domain = Domain.declare(
         {name: () if name in families else own for name, own in declared.items()}, families
     )
@@ -79,6 +99,10 @@ def read_table(table: Any, variables: Any = None, *others: Any, weights: Any = N
             f"limit is {MAX_STATES:,}; drop it if it is an identifier"
         )
     states = states_in(domain, tables[0])
+    if categorical:
+        states = (np.fmax(states, UNOBSERVED) if states.dtype.kind == "f" else states).astype(
+            np.int16
+        )
     require_resolved({name: states[:, domain.index(name)] for name in families})
     counts = weights_for({"": states}, weights)
     counts = np.ones(len(states)) if counts is None else np.asarray(counts, float)
@@ -115,7 +139,7 @@ def _array(table: Any) -> np.ndarray:
     return array.astype(np.int8) if array.dtype == bool else array
 
 
-def _numbered(arrays: list[np.ndarray]) -> list[Any]:
+def _numbered(arrays: list[np.ndarray], categorical: bool) -> list[Any]:
     """In an array, a state is its own index. Pixels, and the like, all take the same range."""
     if len({array.shape[1] for array in arrays}) > 1:
         raise EvidenceError(f"the tables differ in their columns: {[x.shape for x in arrays]}")
@@ -124,13 +148,16 @@ def _numbered(arrays: list[np.ndarray]) -> list[Any]:
     is_label = ~(low < UNOBSERVED) & (high < _WHOLE_STATES)
     for array in (array for array in arrays if array.dtype.kind == "f"):
         is_label &= ~(abs(array - array.round()) > 0).any(axis=0)
+    for v in np.flatnonzero(is_label & (high >= 10)) if categorical else ():
+        distinct = np.unique(arrays[0][:, v])
+        is_label[v] = not _are_measurements(distinct[distinct >= 0], len(arrays[0]), True)
     tops = high[is_label]
-    if len(tops) > 16 and 2 * (tops >= 0.99 * tops.max()).sum() >= len(tops):
+    if not categorical and len(tops) > 16 and 2 * (tops >= 0.99 * tops.max()).sum() >= len(tops):
         high = np.full_like(high, tops.max())
     return [max(2, int(top) + 1) if own else float for top, own in zip(high, is_label, strict=True)]
 
 
-def _cells(column: Any) -> list:
+def cells_in(column: Any) -> list:
     return (
         nw.from_native(column, series_only=True).to_list()
         if is_series(column)
@@ -138,18 +165,20 @@ def _cells(column: Any) -> list:
     )
 
 
-def _inferred(name: str, parts: list[Any]) -> Any:
+def _inferred(name: str, parts: list[Any], categorical: bool) -> Any:
     """Text and Booleans are states, and so are whole numbers over a short range."""
     series = [nw.from_native(part, series_only=True) for part in parts if is_series(part)]
     if series and (series[0].dtype.is_temporal() or series[0].dtype.is_nested()):
         raise EvidenceError(
             f"column {name!r} holds {series[0].dtype}; convert it to numbers or to text"
         )
-    declared = _levels(series[0]) if series else []
-    if declared and all(_levels(own) == declared for own in series):
+    declared = levels_of(series[0]) if series else []
+    if declared and all(levels_of(own) == declared for own in series):
         return declared
-    cells = [own.unique().to_list() for own in series] if series else map(_cells, parts)
+    cells = [own.unique().to_list() for own in series] if series else map(cells_in, parts)
     values = [x for x in dict.fromkeys(itertools.chain(declared, *cells)) if not is_gap(x)]
+    if not sum(map(len, parts)):
+        raise EvidenceError("the table has no rows")
     if not values:
         raise EvidenceError(f"column {name!r} has only gaps; drop it, or declare it in variables=")
     if all(isinstance(x, bool | np.bool_) for x in values):
@@ -158,19 +187,44 @@ def _inferred(name: str, parts: list[Any]) -> Any:
         return (
             values
             if declared
-            else _labels(name, sorted(set(map(str, values))), sum(map(len, parts)))
+            else _labels(name, sorted(set(map(str, values)), key=_in_order), sum(map(len, parts)))
         )
-    measured = np.array(values, float)
-    most = np.clip(sum(map(len, parts)) / _ROWS_FOR_A_STATE, _FEW_LABELS, _WHOLE_STATES)
-    if (measured != measured.round()).any() or not np.ptp(measured) < most:
+    measured, rows = np.sort(np.array(values, float)), sum(map(len, parts))
+    if _are_measurements(measured, rows, categorical):
         return float
-    low, high = int(measured.min()), int(measured.max())
-    return range(2) if low >= 0 and high <= 1 else range(low, high + 1)
+    low, high = int(measured[0]), int(measured[-1])
+    if low >= 0 and high <= 1:
+        return range(2)
+    return sorted({int(x) for x in values}) if categorical else range(low, high + 1)
+
+
+def _are_measurements(distinct: np.ndarray, rows: int, categorical: bool) -> bool:
+    most = np.clip(rows / _ROWS_FOR_A_STATE, _FEW_LABELS, _WHOLE_STATES)
+    states = len(distinct) if categorical else np.ptp(distinct) + 1
+    is_key = categorical and len(distinct) == rows > 10
+    are_whole = np.isfinite(distinct).all() and (distinct % 1 == 0).all()
+    return bool(is_key or not states <= most or not are_whole)
+
+
+def is_measurement(column: Any) -> bool:
+    """Whether it holds numbers that a network cannot take as states."""
+    if is_series(column) and levels_of(nw.from_native(column, series_only=True)):
+        return False
+    values = [x for x in set(cells_in(column)) if not is_gap(x)]
+    are_numbers = all(isinstance(x, numbers.Real) for x in values)
+    return are_numbers and _are_measurements(np.array(values, float), len(column), True)
+
+
+def _in_order(label: str) -> tuple[float, str]:
+    """As text, but for bins, which go by their lower edges."""
+    edge = label.partition(",")[0].lstrip("([")
+    is_bin = label.startswith(("(", "[")) and (edge == "-inf" or NUMBER.fullmatch(edge))
+    return float(edge) if is_bin else np.inf, label
 
 
 def _labels(name: str, texts: list[str], rows: int) -> list[str]:
     """One stray cell makes a table's reader keep a whole column of numbers as text."""
-    words = [text for text in texts if not _NUMBER.fullmatch(text)]
+    words = [text for text in texts if not NUMBER.fullmatch(text)]
     if words and len(texts) > 10 * len(words):
         problem = f"holds numbers, but also {listing(words, 3)}; make those gaps and convert it"
     elif not words and len(texts) > _FEW_LABELS and not all(float(x).is_integer() for x in texts):
@@ -182,7 +236,7 @@ def _labels(name: str, texts: list[str], rows: int) -> list[str]:
     raise EvidenceError(f"column {name!r} {problem}, or list its states in variables=")
 
 
-def _levels(series: nw.Series) -> list:
+def levels_of(series: nw.Series) -> list:
     """The values that its type lists. Polars' `Categorical` has no list of its own."""
     if isinstance(series.dtype, nw.Enum):
         return list(series.dtype.categories)

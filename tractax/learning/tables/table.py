@@ -8,7 +8,8 @@ from jaxtyping import Float, Int, Real
 
 from tractax.core.arrays import Indices
 from tractax.core.errors import EvidenceError, QueryError, listing
-from tractax.core.evidence import UNOBSERVED, is_observed
+from tractax.core.evidence import UNOBSERVED, Evidence, is_observed
+from tractax.core.files.tables import opened
 from tractax.core.labels import numbers_of_states
 from tractax.core.observe import observe
 from tractax.core.variables import Domain
@@ -104,7 +105,7 @@ def edges_of(values: np.ndarray, classes: int) -> np.ndarray:
 
 
 def states_in(domain: Domain, table: Any) -> Real[np.ndarray, "rows V"]:
-    states = np.asarray(observe(domain, as_rows(table)).states)
+    states = np.asarray(rows_in_table(domain, table).states)
     if states.ndim != 2 or not len(states):
         raise EvidenceError("the table has no rows")
     return states
@@ -119,10 +120,11 @@ def require_counts(weights: Any) -> None:
         )
 
 
-def as_rows(data: Any) -> Any:
-    """In a dict of columns, a list is rows; in evidence it would be a set of states."""
-    if not isinstance(data, Mapping):
-        return data
-    return {
-        name: np.array(x, object) if isinstance(x, list | tuple) else x for name, x in data.items()
-    }
+def rows_in_table(domain: Domain, data: Any) -> Evidence:
+    """Evidence, or a file. In a dict of columns a list is rows, and not a set of states."""
+    if isinstance(data := opened(data, domain), Mapping):
+        data = {
+            name: np.array(x, object) if isinstance(x, list | tuple) else x
+            for name, x in data.items()
+        }
+    return observe(domain, data)

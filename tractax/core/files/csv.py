@@ -4,6 +4,7 @@ We read these ourselves because table libraries turn states named `None`, `NA` o
 and Booleans before the model can be asked.
 """
 
+import collections
 import csv
 import io
 import itertools
@@ -13,10 +14,10 @@ import numpy as np
 from jaxtyping import Real
 
 from tractax.core.errors import EvidenceError, FormatError, counted
+from tractax.core.files.source import Source
 from tractax.core.frames import side_by_side, states_of_values
-from tractax.core.labels import match_columns, variables_named
+from tractax.core.labels import NUMBER, match_columns, variables_named
 from tractax.core.variables import Domain
-from tractax.io.source import Source
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
@@ -28,11 +29,9 @@ _Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
 def read(source: Source, domain: Domain) -> Real[np.ndarray, "rows V"]:
     """The states in each row below the header, the line that names the most variables."""
-    separator, skipped, header = _header(source, domain)
     try:
-        columns = match_columns(domain, header, from_file=True)
-        records = itertools.islice(_records(source, separator, strict=True), skipped + 1, None)
-        rows, blocks = _rows(source, records, header, set(columns.values())), []
+        _, columns, rows = matched(source, domain)
+        blocks = []
         while block := list(itertools.islice(rows, _BLOCK)):
             lines, cells = zip(*block, strict=True)
             by_column = list(zip(*cells, strict=True))
@@ -44,6 +43,83 @@ def read(source: Source, domain: Domain) -> Real[np.ndarray, "rows V"]:
     except EvidenceError as error:
         raise EvidenceError(f"{source.path}: {error}") from None
     return np.concatenate([side_by_side(domain, {}, 0), *blocks])
+
+
+def matched(source: Source, domain: Domain) -> tuple[list[str], dict[int, int], Iterator[_Record]]:
+    """The header, the position of each variable that it names, and the rows."""
+    separator, skipped, header = _header(source, domain)
+    columns = match_columns(domain, header, from_file=True)
+    records = itertools.islice(_records(source, separator, strict=True), skipped + 1, None)
+    return header, columns, _rows(source, records, header, set(columns.values()))
+
+
+def columns(source: Source) -> dict[str, tuple[str, ...]]:
+    """The cells of each named column, with no model to say what the names are.
+
+    The separator is the one that cuts most lines alike, and the header is the first such line that
+    is mostly filled. Empty rows are left out, and so is a first column without a name.
+    """
+    opening, layouts = source._replace(text=source.text[: 2**22]), []
+    for separator in _SEPARATORS:
+        records = itertools.islice(_records(opening, separator, strict=False), _TITLE_LINES)
+        widths = collections.Counter(len(own) for _, own in records if any(map(str.strip, own)))
+        layouts += [
+            (n > 1 and 2 * count >= widths.total(), count, n, separator)
+            for n, count in widths.items()
+        ]
+    if not layouts:
+        raise FormatError(f"{source.path} is empty")
+    *_, separator = max(layouts)
+    records = (
+        own for own in _records(source, separator, strict=True) if any(map(str.strip, own[1]))
+    )
+    rows = list(records)
+    filled = [sum(map(bool, map(str.strip, cells))) for _, cells in rows[:_TITLE_LINES]]
+    # A title may hold the separator; then it is told by the empty line below it.
+    for n, ((line, cells), (below, others)) in enumerate(itertools.pairwise(rows[:_TITLE_LINES])):
+        if len(cells) < len(others) and below > line + 1 and max(filled[:n], default=0) < 2:
+            filled[n] = 0
+    start = next(n for n, count in enumerate(filled) if 2 * count > max(filled))
+    (line, header), rows = rows[start], rows[start + 1 :]
+    names = [name.strip() for name in header]
+    if not (rows := [cells for _, cells in _rows(source, rows, header, set())]):
+        raise FormatError(f"{source.path} has no rows below its header")
+    found = {}
+    for at, (name, cells) in enumerate(zip(names, zip(*rows, strict=True), strict=True)):
+        if name in found or (at and not name and any(map(str.strip, cells))):
+            problem = (
+                f"has the name {name!r} again"
+                if name
+                else "has no name; if this line is a title, delete it"
+            )
+            raise FormatError(f"{source.path}, line {line}: column {at + 1} {problem}")
+        if name:
+            found[name] = cells
+    for name in (
+        name for name, cells in found.items() if name in cells and NUMBER.fullmatch(name) is None
+    ):
+        if all(other in cells for other, cells in found.items()):
+            raise FormatError(
+                f"{source.path}, line {line}: the first row must name the columns, but {name!r} "
+                "and the rest are values below it too"
+            )
+    if _starts_with_names(list(found.values())):
+        raise FormatError(
+            f"{source.path}, line {line}: nothing in the next row occurs again, so this looks "
+            "like a title, or that like a row of units; delete it, or if it is data, move it down"
+        )
+    if rows[-1][0].strip(" :").casefold() in ("total", "totals", "sum", "grand total") and (
+        [row[0] for row in rows].count(rows[-1][0]) == 1
+    ):
+        raise FormatError(f"{source.path}: the last row looks like a total; delete it")
+    return found
+
+
+def _starts_with_names(columns: list[tuple[str, ...]]) -> bool:
+    columns = [own for own in columns if own[0].strip()]
+    are_unique = all(own.count(own[0]) == 1 and not NUMBER.fullmatch(own[0]) for own in columns)
+    are_unique &= len(columns) > 1 or any(NUMBER.fullmatch(own[-1]) for own in columns)
+    return are_unique and any(len(own) > max(10, 2 * len(set(own))) for own in columns)
 
 
 def _records(source: Source, separator: str, strict: bool) -> Iterator[_Record]:

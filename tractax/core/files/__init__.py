@@ -1,0 +1,1 @@
+"""The text of files, and tables that are kept in them."""

@@ -1,0 +1,1 @@
+"""Markov networks from tables: their potentials, and which variables they join."""

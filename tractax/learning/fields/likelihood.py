@@ -1,0 +1,216 @@
+"""A factor graph's log potentials by L-BFGS, on the likelihood or the pseudo-likelihood.
+
+It runs in float64, since a line search needs more digits of the objective than float32 has. For an
+L1 penalty each parameter is a difference of two that are not negative, so zeros are exact.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+lazy from scipy import optimize
+
+from tractax.blocks.data import Batch
+from tractax.core.arrays import is_traced, of_runs, over_runs, ranges, run_of, take
+from tractax.core.errors import EvidenceError, QueryError, TooLarge, listing, require_count
+from tractax.core.evidence import gaps_of
+from tractax.core.results import Fit
+from tractax.expfam.distribution import compiled
+from tractax.graphs.factor_graph import FactorGraph
+from tractax.graphs.structure import Structure
+from tractax.learning import counts, driver
+from tractax.learning.batching import is_stream
+from tractax.learning.subjects import EvidenceRows, is_complete, observed_in
+from tractax.learning.symmetry import scrambled, symmetric
+
+Objective = Callable[[np.ndarray], tuple[Any, Any]]
+"""The total over the rows, and its gradient."""
+
+_TILE_VALUES = 2**19
+
+
+@dataclasses.dataclass(frozen=True)
+class MaximumLikelihood:
+    """Maximises a factor graph's mean log likelihood, less `l1 * Σ|θ| + l2 / 2 * Σθ²`.
+
+    `θ` is all its log potentials. A step costs one row of exact inference; with gaps, all the rows.
+    """
+
+    l1: float = 0.0
+    l2: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < math.inf:
+                raise QueryError(f"{name} must be finite and not negative, not {value!r}")
+
+    def _objective(self, structure: Structure, batch: Batch) -> Objective:
+        whole = np.sum(batch.weights, keepdims=True)
+        nothing = Batch({"states": gaps_of(structure.domain)[None]}, whole, 1.0, False)
+        uses, observed = _counted(structure, batch), observed_in(batch)
+
+        def objective(logs: np.ndarray) -> tuple[Any, Any]:
+            try:
+                log_z, means = counts.expected(structure, logs, nothing, frozenset())
+            except TooLarge as error:
+                raise TooLarge(f"{error} To fit it, use tx.learning.PseudoLikelihood().") from None
+            if is_complete(batch):
+                return uses @ logs - float(log_z), uses - np.asarray(means)
+            total, own = counts.expected(structure, logs, batch, observed)
+            return total - log_z, own - means
+
+        return objective
+
+
+@dataclasses.dataclass(frozen=True)
+class PseudoLikelihood(MaximumLikelihood):
+    """The same with each variable's log probability given all the others, which needs no inference.
+
+    A step costs `rows * Σ arity * states` over the factors, at any width. A row counts for a
+    variable only if it has no gap in that variable's factors.
+    """
+
+    def _objective(self, structure: Structure, batch: Batch) -> Objective:
+        if "soft" in batch.columns:
+            raise QueryError("a pseudo-likelihood takes values and gaps, not soft evidence")
+        _counted(structure, batch)
+        states = counts.columns_of(batch.columns["states"]).T
+        states, copies = np.unique(states, axis=0, return_inverse=True)
+        weights = np.bincount(copies.ravel(), batch.weights)
+        _require_usable_rows(structure, states[weights > 0].T < 0)
+        terms = int(structure.domain.cardinalities[structure.scope_variables].sum())
+        size = int(np.clip(_TILE_VALUES // max(1, terms), 1, len(states)))
+        rows = np.arange(-(-len(states) // size) * size).reshape(-1, size)
+        tiles = (
+            states[rows % len(states)].swapaxes(1, 2),
+            np.resize(weights, rows.shape) * (rows < len(states)),
+        )
+        given = jax.device_put(tiles)
+        return lambda logs: _pseudo(structure, logs, *given)
+
+
+def _require_usable_rows(structure: Structure, gaps: Bool[np.ndarray, "V rows"]) -> None:
+    scopes, spoiled = list(map(structure.scope, range(structure.factor_count))), gaps.copy()
+    for scope in map(list, scopes):
+        spoiled[scope] |= gaps[scope].any(axis=0)
+    is_unused = spoiled.all(axis=1)
+    for scope in (scope for scope in scopes if scope and is_unused[list(scope)].all()):
+        raise EvidenceError(
+            f"every row has a gap beside {listing(map(structure.domain.name, scope))}, so a "
+            "pseudo-likelihood cannot fit their factor; use MaximumLikelihood, or fill the gaps"
+        )
+
+
+def _counted(structure: Structure, batch: Batch) -> np.ndarray:
+    """It also names a row that meets a zero."""
+    return counts.tallied(structure, counts.columns_of(batch.columns["states"]), batch.weights)
+
+
+def _conditionals(structure: Structure, logs: Array, states: Array) -> Float[Array, "V rows"]:
+    """Each variable's log probability given the others, or zero beside a gap.
+
+    A slot is one variable of one factor, and a term is one state of a slot.
+    """
+    domain, variables = structure.domain, structure.scope_variables
+    factors, sizes = run_of(structure.arities), domain.cardinalities[variables]
+    strides = np.ones(len(variables), int)
+    for slot in np.flatnonzero(factors[:-1] == factors[1:])[::-1]:
+        strides[slot] = strides[slot + 1] * sizes[slot + 1]
+    slots, values = run_of(sizes), ranges(np.zeros_like(sizes), sizes)
+
+    def summed(values: Array, owners: np.ndarray, count: int) -> Array:
+        return jax.ops.segment_sum(values, owners, count)
+
+    seen = jnp.maximum(states, 0).astype(np.int32)
+    own = take(seen, variables) * strides[:, None]
+    cells = summed(own, factors, structure.factor_count)
+    others = take(cells + structure.table_starts[structure.table_of, None], factors) - own
+    entries = take(jnp.append(logs, -jnp.inf), structure.parameter_of % (len(logs) + 1))
+    terms = take(entries, take(others, slots) + (strides[slots] * values)[:, None])
+    gaps = summed(take(states < 0, variables).astype(np.int32), factors, structure.factor_count)
+    counts = (summed(take(gaps, factors), variables, len(domain)) == 0) & (states >= 0)
+    logits = summed(terms, domain.starts[variables[slots]] + values, domain.state_count)
+    logits = jnp.where(over_runs(counts, domain.cardinalities), logits, 0)
+    tops = of_runs(jax.lax.stop_gradient(logits), domain.cardinalities, largest=True)
+    totals = of_runs(jnp.exp(logits - over_runs(tops, domain.cardinalities)), domain.cardinalities)
+    chosen = jnp.take_along_axis(logits, seen + domain.starts[:-1, None], axis=0)
+    return jnp.where(counts, chosen - tops - jnp.log(totals), 0)
+
+
+def _pseudo_likelihood(structure: Structure, logs: Array, states: Array, weights: Array) -> Any:
+    @jax.value_and_grad
+    def of_tile(logs: Array, states: Array, weights: Array) -> Array:
+        states = jnp.where(weights > 0, states, -1)
+        return _conditionals(structure, logs, states).sum(axis=0) @ weights
+
+    def step(sums: Any, tile: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, sums, of_tile(logs, *tile)), None
+
+    return jax.lax.scan(step, (jnp.zeros(()), jnp.zeros_like(logs)), (states, weights))[0]
+
+
+_pseudo: Any = compiled(_pseudo_likelihood, static_argnums=0)
+
+
+def fit_field(
+    graph: FactorGraph, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
+) -> Fit[FactorGraph]:
+    if not isinstance(method := method or MaximumLikelihood(), MaximumLikelihood):
+        raise QueryError(
+            f"a factor graph is fitted by MaximumLikelihood or PseudoLikelihood, not {method!r}"
+        )
+    if (
+        is_stream(data)
+        or is_traced((graph, data))
+        or options.batch_size
+        or options.valid is not None
+    ):
+        raise QueryError("a factor graph is fitted on the host to all its rows, with no valid=")
+    require_count(passes := options.passes or 1000, "passes")
+    fixed: Any = [options.fixed] if isinstance(options.fixed, int | str) else list(options.fixed)
+    if not all(isinstance(factor, int | np.integer) for factor in fixed):
+        raise QueryError(
+            f"for a factor graph, fixed= is the numbers of factors, not {listing(fixed)}"
+        )
+    is_free = ~graph.structure.parameters_of(np.array(list(map(graph._factor, fixed)), int))
+    logs, history, free = np.array(graph.parameters, float), [], np.flatnonzero(is_free)
+    if not len(free) or not np.isfinite(logs).all():
+        raise QueryError("the graph needs finite parameters, and some that are not fixed")
+    signs = np.array([1.0, -1.0] if method.l1 else [1.0])
+    with jax.enable_x64(True):
+        batch = EvidenceRows(graph).read(data, options.weights)
+        if (alike := is_free & symmetric(graph, np.asarray(batch.columns["states"]))).any():
+            logs = np.array(scrambled(key, graph, alike).parameters, float)
+        objective, rows = method._objective(graph.structure, batch), np.sum(batch.weights)
+        if not np.isfinite(objective(logs)[0]):
+            EvidenceRows(graph).explain(graph, batch)
+
+        def loss(parts: np.ndarray) -> tuple[float, np.ndarray]:
+            own = logs[free] = signs @ parts.reshape(len(signs), -1)
+            total, gradient = objective(logs.copy())
+            slope = method.l2 * own - np.asarray(gradient)[free] / rows
+            penalty = method.l1 * parts.sum() + method.l2 / 2 * own @ own
+            return penalty - float(total) / rows, np.outer(signs, slope).ravel() + method.l1
+
+        start = np.outer(signs, logs[free]).ravel()
+        found = optimize.minimize(
+            loss,
+            start.clip(0) if method.l1 else start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(0) if method.l1 else None,
+            callback=lambda intermediate_result: history.append(-intermediate_result.fun),
+            options={
+                "maxiter": passes,
+                "ftol": 0,
+                "gtol": 1e-6 if options.tolerance is None else options.tolerance,
+            },
+        )
+    logs[free] = signs @ found.x.reshape(len(signs), -1)
+    model = FactorGraph(graph.structure, jnp.asarray(logs, graph.parameters.dtype))
+    return Fit(model, jnp.array(history or [-found.fun]) * rows, jnp.array(found.success))

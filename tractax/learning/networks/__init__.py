@@ -1,0 +1,1 @@
+"""Bayesian networks from tables: their parameters, scores and searches."""
