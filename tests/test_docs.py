@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import jax
@@ -19,6 +20,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch):
+    if page.name == "pictures.md" and not shutil.which("dot"):
+        pytest.skip("Graphviz is not installed")
     monkeypatch.chdir(tmp_path)
     text = re.sub(r"^```.*", "", page.read_text(), flags=re.MULTILINE)
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)

@@ -1,6 +1,17 @@
 """Probabilistic circuits, graphical models and exponential families in JAX."""
 
-from tractax import blocks, circuits, expfam, graphs, inference, learning, models, semirings
+from tractax import (
+    blocks,
+    circuits,
+    expfam,
+    graphs,
+    inference,
+    io,
+    learning,
+    models,
+    plot,
+    semirings,
+)
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile, cost
 from tractax.circuits.compiler.cost import Cost
@@ -8,6 +19,7 @@ from tractax.core.errors import (
     EvidenceError,
     FormatError,
     ImpossibleEvidence,
+    MissingLibrary,
     MissingProperty,
     ModelError,
     QueryError,
@@ -38,7 +50,7 @@ from tractax.inference.verbs import (
     sample,
 )
 from tractax.io.evidence import evidence, to_frame
-from tractax.io.load import load
+from tractax.io.formats import load, save
 from tractax.learning.circuits.automatic import learn_circuit
 from tractax.learning.fit import fit
 from tractax.learning.networks.structure import learn_network
@@ -58,6 +70,7 @@ __all__ = [
     "ImpossibleEvidence",
     "Interval",
     "Marginals",
+    "MissingLibrary",
     "MissingProperty",
     "Mode",
     "ModelError",
@@ -84,6 +97,7 @@ __all__ = [
     "graphs",
     "impute",
     "inference",
+    "io",
     "joint",
     "kl",
     "learn_circuit",
@@ -98,8 +112,10 @@ __all__ = [
     "moments",
     "most_probable",
     "mutual_information",
+    "plot",
     "probability",
     "sample",
+    "save",
     "semirings",
     "to_frame",
     "unconstrain",

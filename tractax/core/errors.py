@@ -43,6 +43,10 @@ class FormatError(TractaxError, ValueError):
     """A file does not follow its format."""
 
 
+class MissingLibrary(TractaxError, ImportError):
+    """An optional library or program is not installed."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """The first few items, quoted, and a count of the rest."""
     items = list(items)

@@ -82,6 +82,9 @@ class Marginals(_ByName):
             for name, states in self.variables
         }
 
+    def _columns(self) -> list[str]:
+        return [f"{name}={x}" for name, states in self.variables for x in states or Spread._fields]
+
     def _side_by_side(self) -> np.ndarray:
         """`probs`, with the mean and the variance of each numeric variable in its place."""
         probs, domain = np.asarray(self.probs), self.domain
@@ -99,8 +102,7 @@ class Marginals(_ByName):
             like: `"pandas"`, `"polars"` or `"pyarrow"`; or the table of evidence, whose kind and
                 index the result then takes.
         """
-        names = [f"{name}={x}" for name, states in self.variables for x in states or Spread._fields]
-        if len(set(names)) < len(names):
+        if len(set(names := self._columns())) < len(names):
             raise QueryError("names that hold '=' would give two columns the same name")
         rows = self._side_by_side().reshape(self.log_partition.size, len(names))
         return frame_of(dict(zip(names, rows.T, strict=True)), like)

@@ -16,6 +16,12 @@ Dag = list[Scope]
 """A graph alone: each variable's parents."""
 
 
+class Cycle(ModelError):
+    def __init__(self, message: str, member: int = 0) -> None:
+        super().__init__(message)
+        self.member = member
+
+
 def parents_first(dag: Dag, preferred: Iterable[int] | None = None) -> list[int]:
     """The variables in the preferred order, but for ancestors that have to come sooner."""
     order, done = [], 0
@@ -38,7 +44,7 @@ def arcs(structure: Structure) -> tuple[Indices, Indices]:
 
 
 def check_acyclic(structure: Structure) -> None:
-    """Raise a `ModelError` that spells out a cycle, if there is one."""
+    """Raise an error that spells out a cycle, if there is one."""
     children = _adjacency(len(structure.domain), *arcs(structure))
     count, component = csgraph.connected_components(children, connection="strong")
     if count == len(structure.domain):
@@ -52,7 +58,7 @@ def check_acyclic(structure: Structure) -> None:
     cycle = [variable, *reversed(list(visited)[visited[variable] :])]
     names = [structure.domain.name(variable) for variable in cycle]
     shown = names if len(names) <= 20 else [*names[:18], "...", names[-1]]
-    raise ModelError(f"the network has a cycle: {' -> '.join(shown)}")
+    raise Cycle(f"the network has a cycle: {' -> '.join(shown)}", variable)
 
 
 def ancestors(structure: Structure, variables: Indices) -> Bool[np.ndarray, " V"]:

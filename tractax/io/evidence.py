@@ -14,7 +14,7 @@ from tractax.core.frames import frame_of_states
 from tractax.core.observe import Likelihoods, observe
 from tractax.core.protocols import Discrete
 from tractax.core.variables import Domain
-from tractax.io import uai
+from tractax.io.factors import uai
 
 
 def evidence(

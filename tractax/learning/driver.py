@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,13 @@ from tractax.blocks.bags import Bags
 from tractax.blocks.data import Batch
 from tractax.core.arrays import is_traced
 from tractax.core.errors import EvidenceError, QueryError, require_count
+from tractax.core.files.archive import digest
 from tractax.core.results import Fit
 from tractax.inference.variational.memoised import Memoised
 from tractax.inference.variational.method import Method, State
 from tractax.inference.variational.moves import BirthMerge
 from tractax.learning.batching import Numbered, Partition, count_of, is_stream, streamed
+from tractax.learning.checkpoint import Checkpoint
 from tractax.learning.method import EvidenceMethod
 from tractax.learning.subjects import Subject, subject_of
 
@@ -49,6 +52,7 @@ class Options:
     passes: int | None
     tolerance: float | None
     progress: bool
+    checkpoint: Any = None
 
 
 class _Source(NamedTuple):
@@ -117,6 +121,8 @@ def _stream(model: Any, data: Any, method: AnyMethod, options: Options) -> _Sour
             "circuit StochasticEM(rows=...) or an optimiser, "
             "and takes no weights= and no batch_size="
         )
+    if options.checkpoint is not None and isinstance(data, Iterator):
+        raise QueryError("checkpoint= needs a stream that can be read again, not an iterator")
     source: Any = data if callable(data) else lambda: data
     opened = iter(source())
     if (first := next(opened, None)) is None:
@@ -144,7 +150,15 @@ def _run(key: PRNGKeyArray, source: _Source, options: Options) -> Fit:
         key, subject.model, source.first.batch, options.fixed, source.first.numbers
     )
     judge = _Judge(subject, method, options)
-    history, draws, converged = [], [], False
+    history, draws, converged, done = [], [], False, 0
+    checkpoint = _checkpoint(key, source, options, state, passes)
+    if checkpoint and (kept := checkpoint.progress) and kept["passes"] <= passes:
+        history, converged, done = kept["history"].tolist(), kept["converged"], kept["passes"]
+        state, is_over = _like(state, kept["state"]), kept["is_over"]
+        draws = [_like(state.model.beliefs, own) for own in kept["draws"]]
+        judge.restore(kept["judge"], state.model)
+    else:
+        is_over = False
     stride = (
         1 + passes * sum(map(np.size, jax.tree.leaves(state.model.beliefs))) // (4 * _KEPT_NUMBERS)
         if method._draws
@@ -158,7 +172,7 @@ def _run(key: PRNGKeyArray, source: _Source, options: Options) -> Fit:
         disable=not options.progress,
         total=passes if method._draws else None,
     ) as bar:
-        for number in range(passes):
+        for number in range(done, done if is_over else passes):
             start, values, shortened = len(history), 0.0, False
             for (batch, numbers), before, state, info in _steps(method, state, source.deal()):  # noqa: B020
                 history.append(objective := float(info.objective))
@@ -174,12 +188,23 @@ def _run(key: PRNGKeyArray, source: _Source, options: Options) -> Fit:
                 bar.update()
                 if (len(history) - start) % _ROUND == 0 and (converged := judge.has_peaked(state)):
                     break
-            if converged or len(history) == start:
-                break
-            if method._draws:
+            is_over = converged or len(history) == start
+            if not is_over and method._draws:
                 draws += [state.model.beliefs] * (number >= passes // 2 and number % stride == 0)
-            elif judge.has_peaked(state) or judge.is_level(state, history[start:], values):
-                converged = not shortened
+            elif not is_over and (
+                judge.has_peaked(state) or judge.is_level(state, history[start:], values)
+            ):
+                is_over, converged = True, not shortened
+            if checkpoint and (checkpoint.is_due or is_over or number + 1 == passes):
+                counts = {"passes": number + 1, "is_over": is_over, "converged": converged}
+                arrays = {
+                    "state": jax.tree.leaves(state),
+                    "draws": list(map(jax.tree.leaves, draws)),
+                }
+                checkpoint.keep(
+                    {**counts, **arrays, "history": np.array(history), "judge": judge.progress()}
+                )
+            if is_over:
                 break
     if method._draws:
         stacked = state.model._believing(
@@ -193,6 +218,28 @@ def _run(key: PRNGKeyArray, source: _Source, options: Options) -> Fit:
         )
     subject.require_sound(state.model)
     return Fit(judge.best(state), jnp.asarray(history), jnp.asarray(converged))
+
+
+def _checkpoint(
+    key: PRNGKeyArray, source: _Source, options: Options, first: State, passes: int
+) -> Checkpoint | None:
+    """A fit is known by its inputs, and by the program of its step, which stands for any code."""
+    if options.checkpoint is None:
+        return None
+    method, subject = source.method, source.subject
+    rows = [digest(part.batch) for part in source.deal()]
+    if digest(batch := next(iter(source.deal())).batch) != rows[0]:
+        raise QueryError("checkpoint= needs a stream that gives the same batches in every pass")
+    program = jax.jit(lambda *given: method._advanced(*given)).lower(first, batch).as_text()
+    valid = None if options.valid is None else subject.read(options.valid)
+    job = digest(
+        [key, subject.model, valid, options.tolerance, passes * method._draws, rows, program]
+    )
+    return Checkpoint(Path(options.checkpoint), job)
+
+
+def _like(tree: Any, leaves: list) -> Any:
+    return jax.tree.structure(tree).unflatten(leaves)
 
 
 def _steps(
@@ -249,6 +296,19 @@ class _Judge:
         if score >= self.score:
             self.leader, self.score = state.model, score
         return self.behind >= _PATIENCE and not isinstance(self.method, BirthMerge)
+
+    def progress(self) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) for name in ("values", "score", "behind", "scored")}
+        models = [jax.tree.leaves(own) for own in (self.leader, *self.recent)]
+        return {**numbers, "levels": np.array(self.levels), "models": models}
+
+    def restore(self, progress: dict[str, Any], model: Any) -> None:
+        self.values, self.score = progress["values"], progress["score"]
+        self.behind, self.scored = progress["behind"], progress["scored"]
+        self.leader, *self.recent = (
+            _like(model, own) if own else None for own in progress["models"]
+        )
+        self.levels = progress["levels"].tolist()
 
     def best(self, state: State) -> Any:
         return state.model if self.leader is None else self.leader

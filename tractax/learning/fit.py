@@ -1,6 +1,7 @@
 """The verb that fits a model to data."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -57,6 +58,7 @@ def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
     passes: int | None = None,
     tolerance: float | None = None,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Fit[Model]:
     """The most likely parameters of a family, a graph or a circuit, or a posterior for blocks.
 
@@ -92,12 +94,16 @@ def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
             each number or word of the data: 1e-6, or 1e-4 for `SVI`. An optimiser has
             fifteen passes to gain that. Zero turns the rule off.
         progress: Whether to show a bar once the steps have taken two seconds.
+        checkpoint: A file in which it keeps its progress after a pass. The same call goes on from
+            there, to the result that it would have reached; `passes` may be raised.
 
     Raises:
         EvidenceError: For a value outside the support.
         ModelError: If there is no maximum. Under `jit`, both make a family's `converged` false.
     """
-    options = driver.Options(valid, fixed, weights, batch_size, passes, tolerance, progress)
+    options = driver.Options(
+        valid, fixed, weights, batch_size, passes, tolerance, progress, checkpoint
+    )
     kinds = {
         blocks.Model: _fit_blocks,
         Circuit: _fit_circuit,
@@ -112,7 +118,13 @@ def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
             "tx.fit takes a member of a family, such as Normal(0, 1), a graph, a circuit, or a "
             f"model such as tx.models.GaussianMixture(3), not {given}"
         )
-    loops = {"method": method, "batch_size": batch_size, "passes": passes, "tolerance": tolerance}
+    loops = {
+        "method": method,
+        "batch_size": batch_size,
+        "passes": passes,
+        "tolerance": tolerance,
+        "checkpoint": checkpoint,
+    }
     for name in (name for name, value in loops.items() if value is not None):
         raise QueryError(f"a family is fitted by matching its moments, and takes no {name}=")
     return fitting.fit(model, data, weights, fixed)  # pyright: ignore[reportReturnType]

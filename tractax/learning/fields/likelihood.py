@@ -169,8 +169,11 @@ def fit_field(
         or is_traced((graph, data))
         or options.batch_size
         or options.valid is not None
+        or options.checkpoint is not None
     ):
-        raise QueryError("a factor graph is fitted on the host to all its rows, with no valid=")
+        raise QueryError(
+            "a factor graph is fitted on the host to all its rows, with no valid= or checkpoint="
+        )
     require_count(passes := options.passes or 1000, "passes")
     fixed: Any = [options.fixed] if isinstance(options.fixed, int | str) else list(options.fixed)
     if not all(isinstance(factor, int | np.integer) for factor in fixed):

@@ -1,81 +1,49 @@
 """The model and evidence formats of the UAI inference competitions."""
 
-import itertools
+import json
 import math
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from tractax.core.errors import FormatError, ModelError
-from tractax.core.files.source import Source, numbers
-from tractax.core.variables import MAX_STATES, Domain
+from tractax.core.errors import FormatError
+from tractax.core.files.source import MAX_AXES, Source
+from tractax.core.variables import MAX_STATES, Declaration, Domain
 from tractax.core.zeros import log
+from tractax.graphs.dag import Cycle
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.network import BayesNet
+from tractax.io.tables import as_text, log_tables
+from tractax.io.tokens import Words
 
 ROUNDING = 2e-6
 """A `BAYES` file is a network only if normalising its rows changes nothing but rounding."""
 
-_COMMENT = re.compile(r"#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_NAMES = "# tractax names: "
+"""The format has no names. Ours go in a comment after the last number, where other readers stop."""
 
 
-class _Words:
-    """The words of a file, read from first to last."""
-
-    def __init__(self, source: Source) -> None:
-        text = _COMMENT.sub(lambda found: " " + "\n" * found[0].count("\n"), source.text)
-        self.source = Source(source.path, text)
-        self.words = text.split()
-        self.next = 0
-
-    def error(self, index: int, problem: str) -> FormatError:
-        found = next(itertools.islice(re.finditer(r"\S+", self.source.text), index, None), None)
-        return self.source.error(found.start() if found else len(self.source.text), problem)
-
-    def take(self, count: int, what: str) -> list[str]:
-        if self.next + count > len(self.words):
-            raise self.error(len(self.words), f"the file ends before {what}")
-        self.next += count
-        return self.words[self.next - count : self.next]
-
-    def integer(self, what: str, least: int = 0, below: float = math.inf) -> int:
-        (word,) = self.take(1, what)
-        if not (word.isdecimal() and len(word) < 19 and least <= int(word) < below):
-            bounds = "" if below == math.inf else f", from {least} to {below - 1}"
-            raise self.error(self.next - 1, f"expected {what}{bounds}, but found {word!r}")
-        return int(word)
-
-    def weights(self, count: int, what: str) -> np.ndarray:
-        found = self.integer(f"the size of {what}")
-        if found != count:
-            raise self.error(self.next - 1, f"{what} needs {count:,} entries, not {found:,}")
-        values = numbers(self.take(count, f"the end of {what}"))
-        for bad in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
-            index = self.next - count + int(bad)
-            raise self.error(index, f"{self.words[index]!r} in {what} is not a weight")
-        return values
-
-    def end(self) -> None:
-        if self.next < len(self.words):
-            raise self.error(self.next, f"unexpected {self.words[self.next]!r} after the end")
-
-
-def read(source: Source) -> BayesNet | FactorGraph:
+def read(path: Path) -> BayesNet | FactorGraph:
     """A network if the file says `BAYES` and its tables are conditionals; else a factor graph."""
-    words = _Words(source)
+    words = Words(source := Source.read_leniently(path))
     (kind,) = words.take(1, "'BAYES' or 'MARKOV'")
     if kind.upper() not in ("BAYES", "MARKOV"):
         raise words.error(0, f"expected 'BAYES' or 'MARKOV', but found {kind!r}")
-    count = words.integer("the number of variables")
+    count = words.integer("the number of variables", 1)
     sizes = [words.integer("a number of states", 1, MAX_STATES + 1) for _ in range(count)]
-    scopes = [
-        [words.integer("a variable", 0, count) for _ in range(words.integer("an arity", 0, 33))]
-        for _ in range(words.integer("the number of factors"))
-    ]
+    scopes, places = [], []
+    for number in range(words.integer("the number of factors")):
+        places.append(words.next)
+        arity = words.integer("an arity", 0, MAX_AXES + 1)
+        scopes.append([words.integer("a variable", 0, count) for _ in range(arity)])
+        if len(set(scopes[-1])) < arity:
+            raise words.error(places[-1], f"factor {number} names a variable twice")
     directed, tables = kind.upper() == "BAYES", []
     for number, scope in enumerate(scopes):
         start, shape = words.next, [sizes[variable] for variable in scope]
-        tables.append(words.weights(math.prod(shape), f"table {number}").reshape(shape))
+        tables.append(_table(words, math.prod(shape), f"table {number}").reshape(shape))
         # Evidence folded into a table makes rows sum to less than one, but never to more.
         if directed and scope and (most := tables[-1].sum(axis=-1).max()) > 1.01:
             raise words.error(
@@ -89,14 +57,47 @@ def read(source: Source) -> BayesNet | FactorGraph:
         and sorted(scope[-1:] for scope in scopes) == [[variable] for variable in range(count)]
         and all((abs(table.sum(axis=-1) - 1) <= ROUNDING).all() for table in tables)
     )
+    variables = _named(source, sizes)
     try:
         if conditional:
             return BayesNet.from_arrays(
-                sizes, [([s], t) for s, t in zip(scopes, tables, strict=True)]
+                variables, [([s], t) for s, t in zip(scopes, tables, strict=True)]
             )
-        return FactorGraph.from_tables(sizes, zip(scopes, map(log, tables), strict=True))
-    except ModelError as error:
-        raise FormatError(f"{source.path}: {error}") from None
+    except Cycle as cycle:
+        factor = [scope[-1] for scope in scopes].index(cycle.member)
+        raise words.error(places[factor], str(cycle)) from None
+    groups = [([s], log(t)) for s, t in zip(scopes, tables, strict=True)]
+    return FactorGraph.from_arrays(variables, groups)
+
+
+def _table(words: Words, count: int, what: str) -> np.ndarray:
+    if (found := words.integer(f"the size of {what}")) != count:
+        raise words.error(words.next - 1, f"{what} needs {count:,} entries, not {found:,}")
+    return words.weights(count, what)
+
+
+def _named(source: Source, sizes: list[int]) -> Declaration:
+    if not (found := re.search(rf"^{_NAMES}(.*)", source.text, re.MULTILINE)):
+        return sizes
+    try:
+        variables = dict(json.loads(found[1]))
+        if Domain.declare(variables).cardinalities.tolist() == sizes:
+            return variables
+    except TypeError, ValueError, OverflowError, RecursionError:
+        pass
+    raise source.error(found.start(), "these names do not fit the variables; delete the line")
+
+
+def write(model: BayesNet | FactorGraph) -> Iterator[str]:
+    structure, domain = model.structure, model.domain
+    yield "BAYES" if model.normalised else "MARKOV"
+    yield f"{len(domain)}\n{' '.join(map(str, domain.cardinalities))}\n{structure.factor_count}"
+    for scope in map(structure.scope, range(structure.factor_count)):
+        yield " ".join(map(str, [len(scope), *scope]))
+    for table in as_text(model, log_tables(model)):
+        yield f"\n{len(table)}\n{' '.join(table)}"
+    if domain.given_names and domain.variables != Domain(domain.cardinalities).variables:
+        yield f"\n{_NAMES}{json.dumps(dict(domain.variables))}"
 
 
 def read_evidence(source: Source, domain: Domain) -> np.ndarray:
@@ -104,7 +105,7 @@ def read_evidence(source: Source, domain: Domain) -> np.ndarray:
 
     A file holds one count and its pairs, or a number of samples and then that for each.
     """
-    words, layouts, errors = _Words(source), [], []
+    words, layouts, errors = Words(source), [], []
     for counts_samples in (False, True):
         words.next = 0
         try:
@@ -129,7 +130,7 @@ def read_evidence(source: Source, domain: Domain) -> np.ndarray:
     raise words.error(0, "this may be one sample or several; put each sample on a line of its own")
 
 
-def _sample(words: _Words, domain: Domain) -> np.ndarray:
+def _sample(words: Words, domain: Domain) -> np.ndarray:
     states = np.full(len(domain), -1, np.int32)
     for _ in range(words.integer("the number of observed variables")):
         variable = words.integer("a variable", 0, len(domain))
@@ -142,10 +143,10 @@ def _sample(words: _Words, domain: Domain) -> np.ndarray:
 
 def read_likelihoods(source: Source, domain: Domain) -> dict[str, np.ndarray]:
     """Merlin's virtual evidence: a count, then a variable, a size and likelihoods for each."""
-    words, likelihoods = _Words(source), {}
+    words, likelihoods = Words(source), {}
     for _ in range(words.integer("the number of variables")):
         variable = words.integer("a variable", 0, len(domain))
         name, size = domain.name(variable), int(domain.cardinalities[variable])
-        likelihoods[name] = likelihoods.get(name, 1) * words.weights(size, f"likelihood {variable}")
+        likelihoods[name] = likelihoods.get(name, 1) * _table(words, size, f"likelihood {variable}")
     words.end()
     return likelihoods

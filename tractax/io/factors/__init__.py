@@ -1,0 +1,1 @@
+"""Formats of factor graphs, whose variables are numbered."""
