@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.installed-tests
+test: $(VENV)/.installed-pgmpy
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-tests
@@ -28,6 +28,11 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# It reads what we write. It is pure Python and runs on 3.15, though it declares 3.14 at the latest.
+$(VENV)/.installed-pgmpy: $(VENV)/.installed-tests
+	$(BIN)/python -m pip install --quiet --ignore-requires-python "pgmpy>=1.1.2"
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
