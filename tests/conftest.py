@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -18,6 +19,32 @@ QUICK = {
     "xla_gpu_autotune_level": 0,
 }
 """The tests compile thousands of small programs, which these options do in half the time."""
+
+
+_MOST_FAMILIES = r"\[(?!(Gamma|Normal|Categorical|MultivariateNormal|Rayleigh)\])"
+THOROUGH = [
+    r"test_a_notebook\[(?!diagnosis)",
+    r"test_marginals_in_both_precisions\[(munin|link|diabetes)",
+    r"inference/test_laws.py::test_(log_partition|marginals|joint|most_probable).*\bplain\b",
+    r"test_samples_follow_the_joint_distribution.*vmap",
+    r"test_more_structures.*\b(1[6-9]|2[01])\b",
+    r"test_transformations.py::test_(second_derivatives|a_program_of_nothing).*plain floats",
+    r"test_a_natural_step_of_one_reaches_a_conjugate_optimum" + _MOST_FAMILIES,
+    r"expfam/test_laws.py::test_transformations_compose" + _MOST_FAMILIES,
+    r"test_a_pair\[.*Wishart-.*Wishart",
+]
+"""Slow variants of what the other tests cover. They run only with `--thorough`."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the slow variants too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        slow = re.compile("|".join(THOROUGH)).search
+        config.hook.pytest_deselected(items=[item for item in items if slow(item.nodeid)])
+        items[:] = [item for item in items if not slow(item.nodeid)]
 
 
 @pytest.fixture(scope="session")
