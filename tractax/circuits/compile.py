@@ -21,8 +21,9 @@ MAX_BYTES = 6 * 2**30
 Order = Heuristic | EliminationOrder | Iterable[Name]
 
 _ADVICE = (
-    "Try tx.compile with observed= or query=, which cut the graph; a better order=; or a larger "
-    "max_bytes=. Where nothing is observed, tx.sample draws from a network of any width"
+    "Try tx.compile with observed= or query=, which cut the graph; a better order=; a larger "
+    "max_bytes=; or approximate, with method=tx.inference.BeliefPropagation() or TreeReweighted(). "
+    "Where nothing is observed, tx.sample draws from a network of any width"
 )
 
 

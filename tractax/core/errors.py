@@ -47,6 +47,10 @@ class MissingLibrary(TractaxError, ImportError):
     """An optional library or program is not installed."""
 
 
+class NotConverged(UserWarning):
+    """An approximate method stopped at its limit, while its answer was still changing."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """The first few items, quoted, and a count of the rest."""
     items = list(items)

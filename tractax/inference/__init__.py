@@ -1,5 +1,6 @@
 """The verbs, and the methods behind them."""
 
+from tractax.inference.passing.methods import BeliefPropagation, TreeReweighted
 from tractax.inference.variational.ascent import CoordinateAscent
 from tractax.inference.variational.gibbs import BlockGibbs
 from tractax.inference.variational.memoised import Memoised
@@ -10,6 +11,7 @@ from tractax.inference.variational.svi import SVI
 
 __all__ = [
     "SVI",
+    "BeliefPropagation",
     "BirthMerge",
     "BlockGibbs",
     "CoordinateAscent",
@@ -17,5 +19,6 @@ __all__ = [
     "LocalMarginals",
     "Memoised",
     "State",
+    "TreeReweighted",
     "elbo",
 ]

@@ -4,6 +4,9 @@
 of states in the order of `model.variables`, with -1 or NaN where nothing is observed. Costs are in
 units of `tx.cost(model).operations` for each row; a graph is compiled on first use.
 
+With `method=`, such as `tx.inference.BeliefPropagation()`, a graph of any width gets an approximate
+answer, at that method's cost.
+
 For a family, `evidence` is its values, which broadcast with its batch. Only NaN is a gap there.
 """
 
@@ -13,6 +16,7 @@ from functools import partial
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -30,6 +34,7 @@ from tractax.core.variables import Names
 from tractax.expfam import queries as families
 from tractax.expfam.distribution import Distribution
 from tractax.expfam.values import read_shape
+from tractax.graphs.model import GraphicalModel
 from tractax.graphs.network import BayesNet
 from tractax.inference import ancestral
 from tractax.inference.grouping import answered
@@ -41,18 +46,25 @@ from tractax.inference.lowering import (
     is_written,
     queries_for,
 )
+from tractax.inference.passing.methods import BeliefPropagation
 from tractax.inference.variational import queries as fitted
 from tractax.inference.variational.queries import LocalMarginals
 
 MAX_JOINT_STATES = 2**20
 
+Method = BeliefPropagation | None
 
-def log_partition(model: Model | Distribution, evidence: Any = None) -> Float[Array, "*batch"]:
+
+def log_partition(
+    model: Model | Distribution, evidence: Any = None, *, method: Method = None
+) -> Float[Array, "*batch"]:
     """The log of the total weight that agrees with each row: -inf if none does.
 
     On a factor graph its gradient is the factor marginals, summed over rows. Costs one unit.
     For a family it is `A(η)`, plus the log probability of the values if there are any.
     """
+    if method is not None:
+        return _checked(method)._log_partition(*_for_method(model, evidence))
     if isinstance(model, Distribution):
         return families.log_partition(model, evidence)
     evidence = observed(model, evidence)
@@ -60,13 +72,18 @@ def log_partition(model: Model | Distribution, evidence: Any = None) -> Float[Ar
 
 
 def log_prob(
-    model: Model | Distribution | blocks.Model, evidence: Any = None
+    model: Model | Distribution | blocks.Model, evidence: Any = None, *, method: Method = None
 ) -> Float[Array, "*batch"]:
     """The log probability of each row, with what it does not observe summed out.
 
     Costs one unit; a factor graph also needs its partition function without evidence, once.
     For a fitted mixture it is the posterior predictive.
     """
+    if method is not None:
+        graph, evidence = _for_method(model, evidence)
+        share = _checked(method)._log_partition(graph, evidence)
+        nothing = Evidence.of_nothing(graph.domain)
+        return share if graph.normalised else share - method._log_partition(graph, nothing)
     if isinstance(model, blocks.Model):
         return fitted.log_prob(model, evidence)
     if isinstance(model, Distribution):
@@ -75,20 +92,22 @@ def log_prob(
     if getattr(model.model if isinstance(model, Circuit) else model, "normalised", False):
         return log_partition(model, evidence)
 
-    def share(circuit: Circuit, evidence: Evidence) -> Array:
+    def of_whole(circuit: Circuit, evidence: Evidence) -> Array:
         whole = circuit
         if circuit.plan.required.any():
             whole = circuit_for(graph_of(model), Evidence.of_nothing(model.domain), asked=())
         return queries_for(model).log_share(circuit, evidence, whole)
 
-    return answered(share, model, evidence, asked=())
+    return answered(of_whole, model, evidence, asked=())
 
 
 @overload
-def marginals(model: Model, evidence: Any = None) -> Marginals: ...
+def marginals(model: Model, evidence: Any = None, *, method: Method = None) -> Marginals: ...
 @overload
 def marginals(model: blocks.Model, evidence: Any) -> LocalMarginals: ...
-def marginals(model: Model | blocks.Model, evidence: Any = None) -> Marginals | LocalMarginals:
+def marginals(
+    model: Model | blocks.Model, evidence: Any = None, *, method: Method = None
+) -> Marginals | LocalMarginals:
     """The distribution of every variable given each row. Costs three units for all of them.
 
     For a model made of blocks, these are the mean-field posteriors of its local blocks.
@@ -97,6 +116,11 @@ def marginals(model: Model | blocks.Model, evidence: Any = None) -> Marginals | 
         ImpossibleEvidence: For one concrete row of probability zero. In a batch or under `jit`,
             that row's marginals are NaN instead.
     """
+    if method is not None:
+        graph, evidence = _for_method(model, evidence)
+        result = _checked(method)._marginals(graph, evidence)
+        require_possible(evidence, result.log_partition)
+        return result
     if isinstance(model, blocks.Model):
         return fitted.marginals(model, evidence)
     evidence = observed(model, evidence)
@@ -128,12 +152,16 @@ def joint(model: Model, names: Names, evidence: Any = None) -> Float[Array, "...
 
 @overload
 def most_probable(
-    model: Model, evidence: Any = None, *, over: Names | None = None
+    model: Model, evidence: Any = None, *, over: Names | None = None, method: Method = None
 ) -> MostProbable: ...
 @overload
 def most_probable(model: Distribution, evidence: Any = None) -> Mode: ...
 def most_probable(
-    model: Model | Distribution, evidence: Any = None, *, over: Names | None = None
+    model: Model | Distribution,
+    evidence: Any = None,
+    *,
+    over: Names | None = None,
+    method: Method = None,
 ) -> MostProbable | Mode:
     """The heaviest joint state that agrees with each row. Costs one unit.
 
@@ -146,6 +174,14 @@ def most_probable(
             out and get -1. That takes a plan of its own, which may be far wider. A circuit
             that has no graph needs marginal determinism.
     """
+    if method is not None:
+        if over is not None:
+            raise QueryError("marginal MAP is exact only, so over= takes no method=")
+        graph, evidence = _for_method(model, evidence)
+        result = _checked(method)._most_probable(graph, evidence)
+        # A poor guess may weigh nothing too; only states of -1 show that all do.
+        require_possible(evidence, jnp.where(result.state[..., 0] < 0, result.log_weight, 0))
+        return result
     if isinstance(model, Distribution):
         if over is not None:
             raise QueryError("a family has no named variables, so it takes no over=")
@@ -227,6 +263,20 @@ def observed(model: Model, evidence: Any) -> Evidence:
             f"not a {type(model).__name__}{'; pass its .model' * hasattr(model, 'model')}"
         )
     return observe(model.domain, evidence)
+
+
+def _checked(method: Any) -> BeliefPropagation:
+    if not isinstance(method, BeliefPropagation):
+        raise QueryError(f"method must be such as tx.inference.BeliefPropagation(), not {method!r}")
+    return method
+
+
+def _for_method(model: Any, evidence: Any) -> tuple[GraphicalModel, Evidence]:
+    if not isinstance(model, GraphicalModel):
+        raise QueryError(
+            f"method= is for a BayesNet or a FactorGraph, not a {type(model).__name__}"
+        )
+    return model, observed(model, evidence)
 
 
 def _is_shape(model: object, evidence: Any) -> bool:

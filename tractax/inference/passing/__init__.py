@@ -1,0 +1,1 @@
+"""Message passing: `layout` arranges a graph, `messages` iterates, and `methods` answers."""
