@@ -257,6 +257,7 @@ def test_only_names_need_to_be_utf8_and_findings_are_mentioned(write):
         (".dne", "states = (a, b)", "numstates = 65536", "line 9: numstates does not fit"),
         (".dsc", "(0, 0)", "(1, 0)", "line 8: .*listed twice"),
         (".dsc", "node wet", "node rain", "line 4: 'rain' is declared twice"),
+        (".dne", "node copy", "nod copy", "line 9: expected 'node name'"),
         (".dne", "NATURE", "DECISION", "line 4: 'rain' is a DECISION node"),
         (".dne", "probs = (0.8)", 'equation = "p"', "line 4: .*convert its equation"),
         (".dne", "(1, 0)", "(@imposs, @imposs)", "line 7: '@imposs' is not a probability"),

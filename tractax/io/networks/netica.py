@@ -1,6 +1,7 @@
 """Netica's DNET-1."""
 
 import bisect
+import re
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tractax.io.networks.draft import Draft, Table, intervals
 from tractax.io.tokens import C_COMMENTS, Statement, Tokens, flattened, row_lengths
 
 _FEW_STATES = 64
+_OF_A_NODE = re.compile(r"(states|parents|probs|functable)\s*=")
+"""Any other block without these is layout, and is skipped."""
 
 
 class _Node:
@@ -90,6 +93,8 @@ def read(path: Path) -> BayesNet:
                 raise tokens.unexpected(
                     block, "'node name' (inheritance and inner nets are not supported)"
                 )
+            case _ if any(_OF_A_NODE.match(own.text) for own in block.body or ()):
+                raise tokens.unexpected(block, "'node name'")
     nodes = [node for node in nodes if node.kind not in ("CONSTANT", "ASSUME")]
     for node in nodes:
         if node.kind != "NATURE":
