@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tractax.core.arrays import Indices, first_of, run_of
+from tractax.core.arrays import Indices, first_of, run_of, starts_of
 from tractax.core.errors import ModelError, counted, listing
 from tractax.core.variables import Declaration, Domain, Name, Names
 from tractax.core.zeros import gated, log, log_normalised, unmarked
@@ -154,6 +154,12 @@ def row_lengths(structure: Structure) -> Indices:
     widths = np.empty_like(sizes)
     widths[structure.table_of] = structure.domain.cardinalities
     return np.bincount(run_of(np.repeat(widths, sizes // widths))[structure.support])
+
+
+def host_log_weights(structure: Structure, logits: np.ndarray) -> Float[np.ndarray, " P"]:
+    """`BayesNet.log_weights` in NumPy, where doubles need no x64 and nothing compiles."""
+    runs = row_lengths(structure)
+    return logits - np.logaddexp.reduceat(logits, starts_of(runs)[:-1])[run_of(runs)]
 
 
 def _build(domain: Domain, groups: Sequence[Factors], support: Support) -> BayesNet:

@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tractax.core.arrays import run_of, starts_of
 from tractax.core.errors import ModelError, QueryError
 from tractax.core.evidence import is_known
 from tractax.core.zeros import log
 from tractax.graphs import BayesNet, FactorGraph
 from tractax.graphs.model import GraphicalModel
-from tractax.graphs.network import row_lengths
+from tractax.graphs.network import host_log_weights
 
 _SMALLEST, _LARGEST = np.log(np.finfo(float).tiny), np.log(np.finfo(float).max)
 
@@ -44,8 +43,7 @@ def log_tables(model: GraphicalModel) -> list[np.ndarray]:
         raise QueryError("a model can be written out only outside jit, vmap and grad")
     structure, logs = model.structure, np.asarray(model._checked_parameters(), float)
     if model.normalised:
-        runs = row_lengths(structure)
-        logs = logs - np.logaddexp.reduceat(logs, starts_of(runs)[:-1])[run_of(runs)]
+        logs = host_log_weights(structure, logs)
     if (bad := ~((logs > _SMALLEST) & (logs < _LARGEST)) & (logs != -np.inf)).any():
         raise ModelError(
             f"the model has the log weight {logs[bad][0]:.6g}, whose exponential no double holds; "

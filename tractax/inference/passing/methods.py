@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tractax.core.arrays import run_of
 from tractax.core.errors import NotConverged, QueryError, require_count
 from tractax.core.evidence import Evidence, is_known
 from tractax.core.results import Marginals, MostProbable
@@ -160,7 +159,7 @@ def _rows(
 
 def _variables(graph: GraphicalModel, layout: Layout) -> list[Array]:
     """Those of each bank."""
-    owners = jnp.asarray(run_of(graph.domain.cardinalities), np.int32)
+    owners = jnp.asarray(graph.domain.owners, np.int32)
     return [owners[bank.states[0]] for bank in layout.banks]
 
 

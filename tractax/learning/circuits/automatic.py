@@ -26,12 +26,12 @@ from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.results import Fit
 from tractax.learning.circuits.layered import (
     ROWS_FOR_A_TREE,
-    generator_of,
     hidden_tree,
     strengths_of,
 )
 from tractax.learning.circuits.methods import StochasticEM
 from tractax.learning.fit import fit
+from tractax.learning.randomness import generator_of
 from tractax.learning.subjects import EvidenceRows
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table

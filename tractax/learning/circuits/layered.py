@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
@@ -20,6 +19,7 @@ from tractax.core.arrays import starts_of
 from tractax.core.errors import ModelError, TooLarge, require_count
 from tractax.core.recursion import Recursion, memoised
 from tractax.learning.circuits import leaves
+from tractax.learning.randomness import generator_of
 from tractax.learning.tables.dependence import heaviest_tree, mutual_informations
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table
@@ -188,12 +188,6 @@ def _of_image(graph: _Graph, shape: Sequence[int], step: int) -> _Graph:
     if (whole := memoised(operands)(range(shape[0]), range(shape[1])))[0] < 0:
         graph.region([[whole, []]])
     return graph
-
-
-def generator_of(key: PRNGKeyArray) -> np.random.Generator:
-    if not isinstance(key, jax.Array | np.ndarray) or key.size > 4:
-        raise ModelError("the first argument is a key, such as jax.random.key(0)")
-    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
 
 
 class _Graph:

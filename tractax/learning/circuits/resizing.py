@@ -19,9 +19,9 @@ from tractax.core.arrays import run_of, starts_of
 from tractax.core.errors import QueryError
 from tractax.expfam.distribution import compiled
 from tractax.inference.verbs import sample
-from tractax.learning.circuits.layered import generator_of
 from tractax.learning.circuits.leaves import drawn_to
 from tractax.learning.circuits.methods import expected
+from tractax.learning.randomness import generator_of
 from tractax.learning.subjects import EvidenceRows
 
 _expected = compiled(expected)

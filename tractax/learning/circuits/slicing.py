@@ -21,8 +21,8 @@ from tractax.expfam import Normal
 from tractax.expfam.distribution import compiled
 from tractax.expfam.family import Family
 from tractax.learning.circuits import leaves
-from tractax.learning.circuits.layered import generator_of
 from tractax.learning.circuits.methods import PSEUDOCOUNT, require_pseudocount
+from tractax.learning.randomness import generator_of
 from tractax.learning.tables.dependence import mutual_informations, one_hot
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table

@@ -20,10 +20,10 @@ from tractax.core.bitsets import variables_in
 from tractax.core.errors import require_count
 from tractax.core.recursion import Recursion, memoised
 from tractax.inference.verbs import sample
-from tractax.learning.circuits.layered import generator_of
 from tractax.learning.circuits.methods import PSEUDOCOUNT, require_pseudocount
 from tractax.learning.em import EM
 from tractax.learning.fit import fit
+from tractax.learning.randomness import generator_of
 from tractax.learning.tables.dependence import heaviest_tree, mutual_informations
 from tractax.learning.tables.reading import MAX_STATES, read_table
 from tractax.learning.tables.table import Table

@@ -17,6 +17,7 @@ from tractax.core.errors import EvidenceError, QueryError
 from tractax.core.evidence import is_observed
 from tractax.expfam import Normal, Poisson
 from tractax.expfam.distribution import compiled
+from tractax.learning.randomness import generator_of
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table
 
@@ -69,8 +70,7 @@ def markov_structure(
         raise QueryError(f"the penalty must be a finite number above zero, not {penalty!r}")
     table = read_table(table, variables, weights=weights)
     table = table if weights is None else table.taken(table.spread(_MOST_WEIGHTED))
-    seed = jax.random.bits(jax.random.key(0) if key is None else key, (4,), np.uint32)
-    random = np.random.default_rng(np.asarray(seed))
+    random = generator_of(jax.random.key(0) if key is None else key)
     rows, columns, start = _design(table, random)
     penalty = penalty or _stable(random, rows, columns, start)
     _, sizes = _solved(jax.tree.map(lambda x: x[None], rows), columns, start[None], penalty)

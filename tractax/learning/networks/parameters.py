@@ -18,7 +18,7 @@ from tractax.core.variables import Name
 from tractax.core.zeros import log
 from tractax.expfam import Dirichlet
 from tractax.expfam.fitting import read_weights
-from tractax.graphs.network import BayesNet, row_lengths
+from tractax.graphs.network import BayesNet, host_log_weights, row_lengths
 from tractax.inference.variational.svi import SVI, in_place_of
 from tractax.learning import counts, driver
 from tractax.learning.batching import is_stream
@@ -75,9 +75,7 @@ def closed_form(
     uses = uses + methods.pseudocounts_of(net.structure, prior) * is_free
     rows, old = run_of(row_lengths(net.structure)), np.asarray(net.parameters, float)
     logits = np.where(is_free & (np.bincount(rows, uses)[rows] > 0), log(uses), old)
-    tops = np.full(rows[-1] + 1, -np.inf)
-    np.maximum.at(tops, rows, logits)
-    logs = logits - (tops + np.log(np.bincount(rows, np.exp(logits - tops[rows]))))[rows]
+    logs = host_log_weights(net.structure, logits)
     objective = uses[uses > 0] @ logs[uses > 0]
     history, converged = jax.device_put(
         (np.array([objective], net.parameters.dtype), np.array(True))

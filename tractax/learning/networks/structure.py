@@ -35,6 +35,7 @@ from tractax.learning.networks.scores import (
     read_prior,
     read_score,
 )
+from tractax.learning.randomness import generator_of
 from tractax.learning.subjects import EvidenceRows, is_complete
 from tractax.learning.tables.reading import read_table
 from tractax.learning.tables.table import Table
@@ -81,8 +82,8 @@ def learn_network(
         raise QueryError(f"method must be such as tx.learning.HillClimbing(), not {method!r}")
     table = read_table(table, variables, weights=weights, categorical=True)
     rules = _rules(table.domain, required, forbidden, max_parents)
-    seed = 0 if key is None else np.asarray(jax.random.bits(key, (4,), np.uint32))
-    random, history = np.random.default_rng(seed), []
+    # A fixed seed in place of a key saves the first call from compiling.
+    random, history = np.random.default_rng(0) if key is None else generator_of(key), []
 
     def searched(rows: Table, start: Dag) -> Dag:
         landscape = Landscape(rows, own_score, rules)
