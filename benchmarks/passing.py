@@ -1,17 +1,22 @@
-"""Belief propagation against PGMax."""
+"""Approximate inference: belief propagation against PGMax, Gibbs against THRML, and errors."""
 
 import importlib.util
+import math
+import warnings
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import tractax as tx
+from benchmarks import workloads
 from benchmarks.harness import Figures, agree, once, peak_megabytes, seconds, suite
+from tractax import inference
 from tractax.inference import BeliefPropagation
 
-_ROUNDS = 100
+_ROUNDS, _SWEEPS = 100, 1000
 
 
 def _factors(case: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -81,3 +86,76 @@ def large_grid(side: str, with_peers: bool) -> Figures:
     run = jax.jit(partial(tx.marginals, method=BeliefPropagation(_ROUNDS, tolerance=0)))
     time, _ = once(lambda: run(tx.models.ising(shape, 0.4, fields)))
     return {"seconds": time, "peak MB": peak_megabytes()}
+
+
+def _thrml(fields: np.ndarray, edges: np.ndarray, couplings: np.ndarray, chains: int) -> tuple:
+    """Seconds for `_SWEEPS` sweeps that keep every tenth state, and the share of ones."""
+    from thrml import Block, SamplingSchedule, SpinNode, models, sample_states
+
+    nodes, is_odd = (
+        [SpinNode() for _ in fields.ravel()],
+        np.indices(fields.shape).sum(0).ravel() % 2,
+    )
+    pairs = [(nodes[a], nodes[b]) for a, b in edges]
+    model = models.IsingEBM(nodes, pairs, *map(jnp.asarray, (fields.ravel(), couplings, 1.0)))
+    blocks = [Block([nodes[v] for v in np.flatnonzero(is_odd == own)]) for own in (0, 1)]
+    program = models.IsingSamplingProgram(model, blocks, clamped_blocks=[])
+    schedule = SamplingSchedule(_SWEEPS // 5 + 10, _SWEEPS * 4 // 50, 10)
+
+    def chain(key: jax.Array) -> jax.Array:
+        start = models.hinton_init(key, model, blocks, ())
+        return sample_states(key, program, schedule, start, [], [Block(nodes)])[0].mean(axis=0)
+
+    def timed(generator: str) -> tuple[float, Any]:
+        keys = jax.random.split(jax.random.key(0, impl=generator), chains)
+        call = partial(jax.jit(jax.vmap(chain)), keys)
+        found = call().mean(axis=0)
+        return seconds(call), found
+
+    return min(map(timed, ("threefry2x32", "philox4x32")), key=lambda own: own[0])
+
+
+@suite(lambda: ["1", "32"])
+def gibbs(chains: str, with_peers: bool) -> Figures:
+    """Millions of site updates a second on a 100 x 100 Ising grid, by the number of chains."""
+    rng, edges = np.random.default_rng(0), tx.models.grid_edges((100, 100))
+    fields, couplings = rng.normal(0, 0.5, (100, 100)), rng.normal(0, 0.3, len(edges))
+    verb = jax.jit(partial(tx.marginals, method=inference.Gibbs(_SWEEPS, int(chains))))
+    call = partial(verb, tx.models.ising((100, 100), couplings, fields), key=jax.random.key(0))
+    (first, found), updates = once(call), 1e-6 * fields.size * _SWEEPS * int(chains)
+    figures = {"Tractax": updates / seconds(call), "first call, s": first}
+    if with_peers and importlib.util.find_spec("thrml"):
+        time, shares = _thrml(fields, edges, couplings, int(chains))
+        assert abs(found.probs[1::2] - shares).mean() < 0.06 / int(chains) ** 0.5
+        figures |= {"THRML": updates / time, "x": figures["Tractax"] * time / updates}
+    return figures
+
+
+_METHODS = {
+    "propagation": BeliefPropagation(1000),
+    "reweighted": inference.TreeReweighted(1000),
+    "mean field": inference.MeanField(),
+    "Gibbs": inference.Gibbs(),
+    "tempering": inference.ParallelTempering(),
+    "annealing": inference.AnnealedImportance(),
+}
+_INSTANCES = (
+    "Alchemy_11 CSP_11 DBN_11 Grids_12 ObjectDetection_11 Pedigree_11 Promedus_24 Segmentation_11"
+)
+
+
+@suite(lambda: [name for name in workloads.instances() if name in _INSTANCES.split()])
+def errors(name: str, with_peers: bool) -> Figures:
+    """Mean total variation of a marginal / error of log Z / seconds. * has not converged."""
+    warnings.simplefilter("ignore", tx.NotConverged)
+    stem = workloads.data("uai", f"{name}.uai")
+    graph, (log10_z, probs), figures = tx.load(f"{stem}.gz"), workloads.published(stem), {}
+    evidence = tx.evidence(graph, f"{stem}.evid")
+    for label, method in _METHODS.items():
+        call = partial(tx.marginals, graph, evidence, method=method, key=jax.random.key(0))
+        found, time = once(call)[1], once(call)[0]
+        error = abs(found.probs - probs).sum() / 2 / len(graph.domain)
+        excess = found.log_partition - log10_z * math.log(10)
+        parts = f"{error:.3f}", "-" if np.isnan(excess) else f"{excess:+.1f}", f"{time:.2g}"
+        figures[label] = " / ".join(parts) + " *" * (not found.converged)
+    return figures

@@ -22,7 +22,7 @@ Order = Heuristic | EliminationOrder | Iterable[Name]
 
 _ADVICE = (
     "Try tx.compile with observed= or query=, which cut the graph; a better order=; a larger "
-    "max_bytes=; or approximate, with method=tx.inference.BeliefPropagation() or TreeReweighted(). "
+    "max_bytes=; or approximate, with method=tx.inference.BeliefPropagation() or Gibbs(). "
     "Where nothing is observed, tx.sample draws from a network of any width"
 )
 

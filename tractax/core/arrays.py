@@ -126,6 +126,22 @@ def first_of(faults: np.ndarray) -> list[list[int]]:
     return np.argwhere(faults)[:1].tolist() if faults.any() else []
 
 
+def alike(keys: Int[np.ndarray, "parts items"]) -> list[Indices]:
+    """The items, in sets with equal keys."""
+    order = np.lexsort(keys)
+    sets = np.split(order, 1 + np.flatnonzero(np.diff(keys[:, order]).any(axis=0)))
+    return sets if len(order) else []
+
+
+def power_of_two(counts: Indices) -> Indices:
+    """Each rounded up."""
+    return 2 ** np.ceil(np.log2(counts.clip(1))).astype(np.int64)
+
+
+def small(indices: np.ndarray) -> Indices:
+    return np.ascontiguousarray(indices, np.int32)
+
+
 def starts_of(lengths: Any) -> Indices:
     """Where runs of these lengths start when laid end to end, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -148,6 +148,14 @@ class Domain(Frozen):
         for index in _repeated(indices):
             raise QueryError(f"variable {self.name(index)!r} is named twice")
         return tuple(sorted(indices) if isinstance(names, set | frozenset) else indices)
+
+
+def name_sets(sets: Any, what: str) -> tuple[tuple[str, ...], ...]:
+    """In a form that can be hashed."""
+    found: list = list(sets) if isinstance(sets, Iterable) else [sets]
+    if any(isinstance(own, str) or not isinstance(own, Iterable) for own in found):
+        raise QueryError(f"{what} must be a list of lists of names, not {listing(found, 3)}")
+    return tuple(tuple(map(str, own)) for own in found)
 
 
 def _state_names(name: str, states: object) -> tuple[str, ...] | None:

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from tractax.core.arrays import first_of
-from tractax.core.errors import ModelError, QueryError, counted
+from tractax.core.errors import ModelError, counted
 from tractax.core.variables import Declaration, Domain, Name
 from tractax.core.zeros import unmarked
 from tractax.graphs.model import GraphicalModel, as_table
-from tractax.graphs.structure import Factors, Support, assemble, replace_factors, shaped
+from tractax.graphs.structure import Factors, Structure, Support, assemble, replace_factors, shaped
 
 Table = ArrayLike | Sequence
 Scopes = Int[ArrayLike, "F arity"] | Sequence[Sequence[int]]
@@ -25,7 +25,14 @@ class FactorGraph(GraphicalModel):
     marginals. Zeros known at construction are structure, not parameters.
     """
 
+    structure: Structure = eqx.field(static=True)
+    parameters: Float[Array, " P"]
     normalised: ClassVar[bool] = False
+
+    @staticmethod
+    def of(model: GraphicalModel) -> FactorGraph:
+        """The same weights as any other kind of graph, in whole tables."""
+        return FactorGraph(model.structure, model.log_weights())
 
     @staticmethod
     def from_tables(
@@ -66,7 +73,7 @@ class FactorGraph(GraphicalModel):
         """
         domain = Domain.declare(variables)
         checked = [
-            _factors(domain, scopes, tables, lambda row, n=number: f"factor {row} of group {n}")
+            checked_factors(domain, scopes, tables, in_group(number))
             for number, (scopes, tables) in enumerate(groups)
         ]
         return _build(domain, checked, support)
@@ -109,11 +116,6 @@ class FactorGraph(GraphicalModel):
     def log_weights(self) -> Float[Array, " P"]:
         return self._checked_parameters()
 
-    def _factor(self, factor: int) -> int:
-        if not -self.factor_count <= factor < self.factor_count:
-            raise QueryError(f"there is no factor {factor}; the graph has {self.factor_count}")
-        return factor % self.factor_count
-
     def __repr__(self) -> str:
         return self._summary(counted(self.factor_count, "factor"))
 
@@ -124,15 +126,14 @@ def _build(domain: Domain, groups: Sequence[Factors], support: Support) -> Facto
 
 
 def _one_factor(domain: Domain, number: int, scope: Sequence[int], table: Table) -> Factors:
-    return _factors(domain, [scope], table, lambda _: f"factor {number}")
+    return checked_factors(domain, [scope], table, lambda _: f"factor {number}")
 
 
-def _factors(domain: Domain, scopes: object, tables: Table, label: Callable[[int], str]) -> Factors:
-    group = shaped(domain, scopes, as_table(tables, label(0)), label)
-    if isinstance(group.tables, np.ndarray):
-        for row, *entry in first_of(~(group.tables < np.inf)):
-            raise ModelError(
-                f"{label(row)} has the log potential {group.tables[row, *entry]} at {entry}; "
-                "it must be finite or -inf"
-            )
-    return group
+def in_group(number: int) -> Callable[[int], str]:
+    return lambda row: f"factor {row} of group {number}"
+
+
+def checked_factors(
+    domain: Domain, scopes: object, tables: Table, label: Callable[[int], str]
+) -> Factors:
+    return shaped(domain, scopes, as_table(tables, label(0)), label).finite(label)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +39,8 @@ class BayesNet(GraphicalModel):
     structure is the table of variable `i`, with the scope `(*parents, i)`.
     """
 
+    structure: Structure = eqx.field(static=True)
+    parameters: Float[Array, " P"]
     normalised: ClassVar[bool] = True
 
     @staticmethod
@@ -139,7 +142,7 @@ class BayesNet(GraphicalModel):
 
     def to_factor_graph(self) -> FactorGraph:
         """The same distribution, with factor `i` holding the log probabilities of variable `i`."""
-        return FactorGraph(self.structure, self.log_weights())
+        return FactorGraph.of(self)
 
     def log_weights(self) -> Float[Array, " P"]:
         return log_normalised(self._checked_parameters(), row_lengths(self.structure))

@@ -40,6 +40,11 @@ class Structure(Frozen):
     def arities(self) -> Int[np.ndarray, " F"]:
         return np.diff(self.scope_starts)
 
+    @property
+    def has_zeros(self) -> Bool[np.ndarray, " F"]:
+        zeros = np.flatnonzero(~self.support)
+        return np.isin(self.table_of, np.searchsorted(self.table_starts, zeros, "right") - 1)
+
     def scope(self, factor: int) -> tuple[int, ...]:
         start, end = self.scope_starts[factor : factor + 2]
         return tuple(self.scope_variables[start:end].tolist())
@@ -91,20 +96,27 @@ class Factors(NamedTuple):
     scopes: Int[np.ndarray, "F arity"]
     tables: Float[AnyArray, "#F *shape"]
 
+    def finite(self, label: Callable[[int], str]) -> Factors:
+        """Checked as log potentials, if they are known."""
+        if isinstance(self.tables, np.ndarray):
+            for row, *entry in first_of(~(self.tables < np.inf)):
+                raise ModelError(
+                    f"{label(row)} has the log potential {self.tables[row, *entry]} at {entry}; "
+                    "it must be finite or -inf"
+                )
+        return self
+
 
 Part = tuple[Structure, Float[AnyArray, " P"]]
 """A structure with its parameters."""
 
 
-def shaped(
-    domain: Domain, scopes: object, tables: AnyArray, label: Callable[[int], str]
-) -> Factors:
-    """Check that tables fit their scopes. `label` names a factor by its row of `scopes`."""
+def checked_scopes(domain: Domain, scopes: object, label: Callable[[int], str]) -> Indices:
+    """`label` names a factor by its row of `scopes`."""
     scopes = np.asarray(scopes)
     if scopes.ndim != 2 or (scopes.size and scopes.dtype.kind not in "iu"):
         raise ModelError(f"scopes must be integers of shape [factors, arity], not {scopes.shape}")
     scopes = scopes.astype(np.int64)
-    count, arity = scopes.shape
     for row, column in first_of((scopes < 0) | (scopes >= len(domain))):
         raise ModelError(
             f"{label(row)} names variable {scopes[row, column]}, "
@@ -113,6 +125,14 @@ def shaped(
     ordered = np.sort(scopes, axis=1)
     for row, column in first_of(ordered[:, 1:] == ordered[:, :-1]):
         raise ModelError(f"{label(row)} names {domain.name(ordered[row, column])!r} twice")
+    return scopes
+
+
+def shaped(
+    domain: Domain, scopes: object, tables: AnyArray, label: Callable[[int], str]
+) -> Factors:
+    """Check that tables fit their scopes."""
+    count, arity = (scopes := checked_scopes(domain, scopes, label)).shape
     stacked = tables.ndim == arity + 1 and len(tables) == count
     given = tables.shape[1:] if stacked else tables.shape
     needed = domain.cardinalities[scopes]

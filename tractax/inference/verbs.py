@@ -5,7 +5,7 @@ of states in the order of `model.variables`, with -1 or NaN where nothing is obs
 units of `tx.cost(model).operations` for each row; a graph is compiled on first use.
 
 With `method=`, such as `tx.inference.BeliefPropagation()`, a graph of any width gets an approximate
-answer, at that method's cost.
+answer, at that method's cost. A method that draws at random needs `key=`.
 
 For a family, `evidence` is its values, which broadcast with its batch. Only NaN is a gap there.
 """
@@ -36,7 +36,7 @@ from tractax.expfam.distribution import Distribution
 from tractax.expfam.values import read_shape
 from tractax.graphs.model import GraphicalModel
 from tractax.graphs.network import BayesNet
-from tractax.inference import ancestral
+from tractax.inference.approximation import Approximation, Question
 from tractax.inference.grouping import answered
 from tractax.inference.lowering import (
     Model,
@@ -46,17 +46,18 @@ from tractax.inference.lowering import (
     is_written,
     queries_for,
 )
-from tractax.inference.passing.methods import BeliefPropagation
+from tractax.inference.sampling import ancestral
 from tractax.inference.variational import queries as fitted
 from tractax.inference.variational.queries import LocalMarginals
 
 MAX_JOINT_STATES = 2**20
 
-Method = BeliefPropagation | None
+Method = Approximation | None
+Key = PRNGKeyArray | None
 
 
 def log_partition(
-    model: Model | Distribution, evidence: Any = None, *, method: Method = None
+    model: Model | Distribution, evidence: Any = None, *, method: Method = None, key: Key = None
 ) -> Float[Array, "*batch"]:
     """The log of the total weight that agrees with each row: -inf if none does.
 
@@ -64,7 +65,7 @@ def log_partition(
     For a family it is `A(η)`, plus the log probability of the values if there are any.
     """
     if method is not None:
-        return _checked(method)._log_partition(*_for_method(model, evidence))
+        return _approximated("log_partition", method, model, evidence, key).log_partition
     if isinstance(model, Distribution):
         return families.log_partition(model, evidence)
     evidence = observed(model, evidence)
@@ -72,7 +73,11 @@ def log_partition(
 
 
 def log_prob(
-    model: Model | Distribution | blocks.Model, evidence: Any = None, *, method: Method = None
+    model: Model | Distribution | blocks.Model,
+    evidence: Any = None,
+    *,
+    method: Method = None,
+    key: Key = None,
 ) -> Float[Array, "*batch"]:
     """The log probability of each row, with what it does not observe summed out.
 
@@ -80,10 +85,10 @@ def log_prob(
     For a fitted mixture it is the posterior predictive.
     """
     if method is not None:
-        graph, evidence = _for_method(model, evidence)
-        share = _checked(method)._log_partition(graph, evidence)
-        nothing = Evidence.of_nothing(graph.domain)
-        return share if graph.normalised else share - method._log_partition(graph, nothing)
+        share = log_partition(model, evidence, method=method, key=key)  # pyright: ignore
+        if isinstance(model, BayesNet):
+            return share
+        return share - log_partition(model, method=method, key=key)  # pyright: ignore
     if isinstance(model, blocks.Model):
         return fitted.log_prob(model, evidence)
     if isinstance(model, Distribution):
@@ -102,11 +107,13 @@ def log_prob(
 
 
 @overload
-def marginals(model: Model, evidence: Any = None, *, method: Method = None) -> Marginals: ...
+def marginals(
+    model: Model, evidence: Any = None, *, method: Method = None, key: Key = None
+) -> Marginals: ...
 @overload
 def marginals(model: blocks.Model, evidence: Any) -> LocalMarginals: ...
 def marginals(
-    model: Model | blocks.Model, evidence: Any = None, *, method: Method = None
+    model: Model | blocks.Model, evidence: Any = None, *, method: Method = None, key: Key = None
 ) -> Marginals | LocalMarginals:
     """The distribution of every variable given each row. Costs three units for all of them.
 
@@ -117,10 +124,7 @@ def marginals(
             that row's marginals are NaN instead.
     """
     if method is not None:
-        graph, evidence = _for_method(model, evidence)
-        result = _checked(method)._marginals(graph, evidence)
-        require_possible(evidence, result.log_partition)
-        return result
+        return _approximated("marginals", method, model, evidence, key)
     if isinstance(model, blocks.Model):
         return fitted.marginals(model, evidence)
     evidence = observed(model, evidence)
@@ -177,11 +181,7 @@ def most_probable(
     if method is not None:
         if over is not None:
             raise QueryError("marginal MAP is exact only, so over= takes no method=")
-        graph, evidence = _for_method(model, evidence)
-        result = _checked(method)._most_probable(graph, evidence)
-        # A poor guess may weigh nothing too; only states of -1 show that all do.
-        require_possible(evidence, jnp.where(result.state[..., 0] < 0, result.log_weight, 0))
-        return result
+        return _approximated("most_probable", method, model, evidence, None)
     if isinstance(model, Distribution):
         if over is not None:
             raise QueryError("a family has no named variables, so it takes no over=")
@@ -205,6 +205,7 @@ def sample(
     evidence: Any = None,
     *,
     shape: int | Sequence[int] = (),
+    method: Method = None,
 ) -> Any:
     """Exact, independent draws of every variable given each row; -1 for an impossible row.
 
@@ -214,6 +215,9 @@ def sample(
     A family's draws are `[*shape, *batch, *event]`, and fill the gaps of any values that are given.
     Those of a continuous one are differentiable in its parameters. A model made of blocks gives
     rows of data, each from its own draw of the parameters.
+
+    With a `method=` that samples, the draws are evenly spaced in its chains, or picked by weight
+    among its own. They are then neither exact nor independent.
     """
     if (
         not isinstance(key, jax.Array | np.ndarray)
@@ -222,6 +226,12 @@ def sample(
     ):
         raise QueryError("the call is tx.sample(key, model, shape=n)")
     shape = read_shape(shape)
+    if method is not None:
+        count = math.prod(shape)
+        draws = _approximated("sample", method, model, evidence, key, count).draws
+        *batch, chains, kept, width = draws.shape
+        draws = draws.swapaxes(-3, -2).reshape(*batch, chains * kept, width)[..., :count, :]
+        return jnp.moveaxis(draws, -2, 0).reshape(*shape, *batch, width)
     if isinstance(model, blocks.Model):
         return fitted.sample(key, model, evidence, shape)
     if isinstance(model, Distribution):
@@ -265,18 +275,22 @@ def observed(model: Model, evidence: Any) -> Evidence:
     return observe(model.domain, evidence)
 
 
-def _checked(method: Any) -> BeliefPropagation:
-    if not isinstance(method, BeliefPropagation):
+def _approximated(
+    question: Question, method: Any, model: Any, evidence: Any, key: Key, draws: int = 0
+) -> Any:
+    if not isinstance(method, Approximation):
         raise QueryError(f"method must be such as tx.inference.BeliefPropagation(), not {method!r}")
-    return method
-
-
-def _for_method(model: Any, evidence: Any) -> tuple[GraphicalModel, Evidence]:
     if not isinstance(model, GraphicalModel):
         raise QueryError(
             f"method= is for a BayesNet or a FactorGraph, not a {type(model).__name__}"
         )
-    return model, observed(model, evidence)
+    found = method._answer(question, model, evidence := observed(model, evidence), key, draws)
+    # A poor guess or bound may weigh nothing too, so only a blank answer proves that all states do.
+    if question == "most_probable":
+        require_possible(evidence, jnp.where(found.state[..., 0] < 0, found.log_weight, 0))
+    elif question != "log_partition":
+        require_possible(evidence, jnp.where(found.converged, found.log_partition, 0))
+    return found
 
 
 def _is_shape(model: object, evidence: Any) -> bool:

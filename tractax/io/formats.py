@@ -10,6 +10,7 @@ from tractax.core.errors import FormatError, listing, require_count
 from tractax.core.files.atomic import write_atomically
 from tractax.core.files.source import Source, format_suffix
 from tractax.graphs.factor_graph import FactorGraph
+from tractax.graphs.model import GraphicalModel
 from tractax.graphs.network import BayesNet
 from tractax.io import logic, native
 from tractax.io.factors import libdai, uai
@@ -84,7 +85,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     if (suffix := _suffix(path := Path(path), written, "saved")) in _OURS:
         return native.write(path, model)
     holds = (BayesNet, FactorGraph) if suffix == ".uai" else (BayesNet,)
-    if not isinstance(model, holds):
+    if not isinstance(model, GraphicalModel if suffix == ".uai" else BayesNet):
         hint = "; its .model is one" if isinstance(getattr(model, "model", None), holds) else ""
         raise FormatError(
             f"{path}: this format holds a {' or a '.join(kind.__name__ for kind in holds)}, not a "

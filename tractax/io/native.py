@@ -31,7 +31,9 @@ from tractax.core.variables import Domain
 from tractax.expfam.conjugate import compound, student
 from tractax.expfam.conjugate.model import Model as ConjugateModel
 from tractax.expfam.optimisation import unconstrained
-from tractax.graphs import BayesNet, FactorGraph
+from tractax.graphs import BayesNet, CompactGraph, FactorGraph, LogLinear
+from tractax.graphs.log_linear import Features
+from tractax.graphs.skeleton import Skeleton
 from tractax.graphs.structure import Structure
 from tractax.inference.variational import memoised, moves
 from tractax.learning.circuits import methods as circuit_methods
@@ -58,6 +60,10 @@ KINDS: dict[str, type] = {
     # Graphs
     "BayesNet": BayesNet,
     "FactorGraph": FactorGraph,
+    "CompactGraph": CompactGraph,
+    "Skeleton": Skeleton,
+    "LogLinear": LogLinear,
+    "Features": Features,
     "Variables": Domain,
     "Factors": Structure,
     "TablePosterior": TablePosterior,

@@ -41,7 +41,8 @@ def log_tables(model: GraphicalModel) -> list[np.ndarray]:
     """One for each factor, in float64. Each entry is -inf or has an exponential in that range."""
     if not is_known(model.parameters):
         raise QueryError("a model can be written out only outside jit, vmap and grad")
-    structure, logs = model.structure, np.asarray(model._checked_parameters(), float)
+    own = model._checked_parameters() if model.normalised else model.log_weights()
+    structure, logs = model.structure, np.asarray(own, float)
     if model.normalised:
         logs = host_log_weights(structure, logs)
     if (bad := ~((logs > _SMALLEST) & (logs < _LARGEST)) & (logs != -np.inf)).any():

@@ -13,6 +13,7 @@ from tractax.learning.circuits.resizing import grow, prune
 from tractax.learning.circuits.slicing import learn_spn
 from tractax.learning.circuits.trees import chow_liu, strudel
 from tractax.learning.em import EM
+from tractax.learning.fields.contrastive import ContrastiveDivergence
 from tractax.learning.fields.likelihood import MaximumLikelihood, PseudoLikelihood
 from tractax.learning.fields.neighbours import markov_structure
 from tractax.learning.networks.classes import EquivalenceSearch
@@ -31,6 +32,7 @@ __all__ = [
     "Annealing",
     "BDeu",
     "ChowLiu",
+    "ContrastiveDivergence",
     "Descent",
     "EquivalenceSearch",
     "HillClimbing",

@@ -1,11 +1,12 @@
 """How often rows use each entry of a graph's tables: counted, or expected where they have gaps."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tractax.blocks.data import Batch
 from tractax.circuits import queries
@@ -19,6 +20,7 @@ from tractax.core.evidence import Evidence
 from tractax.expfam.distribution import compiled
 from tractax.graphs.factor_graph import FactorGraph
 from tractax.graphs.structure import Structure
+from tractax.inference.passing.iteration import Iteration
 from tractax.learning.subjects import evidence_of
 
 Columns = Int[np.ndarray, "V rows"]
@@ -77,3 +79,18 @@ def expected(
         return weighted(batch.weights, each).sum()
 
     return jax.value_and_grad(total)(logs)
+
+
+@partial(compiled, static_argnums=(0, 1))
+def approximated(
+    method: Iteration, structure: Structure, logs: Float[AnyArray, " P"], batch: Batch
+) -> tuple[Float[Array, ""], Float[Array, " P"], Bool[Array, ""]]:
+    """The same at a method's fixed point, and whether it reached one."""
+
+    def total(logs: Array) -> tuple[Array, Array]:
+        graph, held = FactorGraph(structure, logs), dataclasses.replace(method, _holds=True)
+        found = held._rows(False, graph, evidence_of(graph, batch.columns), None)
+        return weighted(batch.weights, found.log_partition).sum(), found.converged.all()
+
+    (value, converged), gradient = jax.value_and_grad(total, has_aux=True)(logs)
+    return value, gradient, converged

@@ -18,7 +18,8 @@ from tractax.core.evidence import is_known, is_observed
 from tractax.core.results import Fit
 from tractax.expfam import fitting
 from tractax.expfam.family import Family
-from tractax.graphs import BayesNet, FactorGraph
+from tractax.graphs import BayesNet
+from tractax.graphs.model import GraphicalModel
 from tractax.inference import CoordinateAscent
 from tractax.inference.variational.method import Method
 from tractax.learning import driver
@@ -41,7 +42,7 @@ _FEW_ROWS = 1024
 """Up to this many, a layered circuit's EM takes all the rows at each step by default."""
 
 
-def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
+def fit[Model: Family | blocks.Model | Circuit | GraphicalModel](
     model: Model,
     data: Any,
     *,
@@ -80,12 +81,13 @@ def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
             form if it is deterministic and no row has gaps; else `StochasticEM` if it is layered
             and there are over 1,024 rows; else `EM`. A network takes `EM`, which without gaps is
             the closed form, or `SVI` or `TableSVI`. A factor graph takes `MaximumLikelihood` or
-            `PseudoLikelihood`, whose `tolerance` is on the gradient.
+            `PseudoLikelihood`, whose `tolerance` is on the gradient, or `ContrastiveDivergence`.
         valid: Held-out rows. The fit stops when they have got no likelier five times running, and
             returns the model under which they were likeliest. A family has no steps to stop.
         fixed: Names of global blocks, or of a family's parameters, that keep their values. A
             family's others are found by Newton's method, with a pass for each entry at each step.
-            For a network, names of variables; for a factor graph, numbers of factors.
+            For a network, names of variables; for a factor graph, numbers of factors; for a
+            log-linear model, names of features.
         weights: How many times each row counts. For a family their axes match the first axes of
             the log probabilities: `[N]`, or `[N, K]` for a batch of `K`.
         batch_size: The most rows in a step of `SVI` (512, or 256 documents) or `Memoised`.
@@ -108,7 +110,7 @@ def fit[Model: Family | blocks.Model | Circuit | BayesNet | FactorGraph](
         blocks.Model: _fit_blocks,
         Circuit: _fit_circuit,
         BayesNet: fit_network,
-        FactorGraph: fit_field,
+        GraphicalModel: fit_field,
     }
     for own in (own for kind, own in kinds.items() if isinstance(model, kind)):
         return own(model, data, jax.random.key(0) if key is None else key, method, options)

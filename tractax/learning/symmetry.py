@@ -1,22 +1,42 @@
 """Starts from which a fit can tell apart the states that no row shows."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
+from tractax.blocks.data import Batch
 from tractax.core.arrays import run_of
 from tractax.graphs.model import GraphicalModel
 
 
-def scrambled[G: GraphicalModel](key: PRNGKeyArray, model: G, chosen: Bool[np.ndarray, " P"]) -> G:
-    noise = jax.random.normal(key, model.parameters.shape, model.parameters.dtype)
-    return type(model)(model.structure, jnp.where(chosen, noise, model.parameters))
+def scrambled[G: GraphicalModel](
+    key: PRNGKeyArray, model: G, chosen: Bool[np.ndarray, " P"], scale: float = 1.0
+) -> G:
+    noise = scale * jax.random.normal(key, model.parameters.shape, model.parameters.dtype)
+    return dataclasses.replace(model, parameters=jnp.where(chosen, noise, model.parameters))
+
+
+def told_apart[G: GraphicalModel](
+    key: PRNGKeyArray, graph: G, is_free: np.ndarray, batch: Batch, scale: float = 1.0
+) -> G:
+    """An undirected graph, with noise for the free parameters behind any `symmetric` entries."""
+    if not (alike := symmetric(graph, np.asarray(batch.columns["states"]))).any():
+        return graph
+
+    def pull(graph: G) -> Array:
+        return graph.log_weights() @ (alike * np.random.default_rng(0).uniform(1, 2, len(alike)))
+
+    return scrambled(
+        key, graph, is_free & (np.asarray(jax.grad(pull)(graph).parameters) != 0), scale
+    )
 
 
 def symmetric(model: GraphicalModel, states: np.ndarray) -> Bool[np.ndarray, " P"]:
     """The parameters of such states, where the model treats two alike, as every step would then."""
-    structure, found = model.structure, np.zeros(len(model.parameters) + 1, bool)
+    structure, found = model.structure, np.zeros(model.structure.support.sum() + 1, bool)
     logs = np.append(np.asarray(model.log_weights(), float), -np.inf)
     for v in np.flatnonzero(~(states >= 0).all(axis=0)):
         unseen = np.setdiff1d(np.arange(model.domain.cardinalities[v]), states[:, v])

@@ -2,7 +2,7 @@
 
 from tractax.models.communities import MMSB
 from tractax.models.factors import PPCA, FactorAnalysis
-from tractax.models.fields import grid_edges, ising, potts, truncated
+from tractax.models.fields import grid_edges, ising, parity_code, potts, truncated
 from tractax.models.mixtures import GaussianMixture, Mixture
 from tractax.models.networks import asia
 from tractax.models.processes import DirichletProcess, PitmanYor
@@ -21,6 +21,7 @@ __all__ = [
     "asia",
     "grid_edges",
     "ising",
+    "parity_code",
     "potts",
     "truncated",
 ]

@@ -1,4 +1,4 @@
-"""Pairwise Markov random fields, on a grid or on any list of edges.
+"""Markov random fields, on a grid or on any list of edges, and parity-check codes.
 
 A lattice is a tuple, which is the shape of a grid, or an array `[edges, 2]` of numbered variables.
 A grid's variables are numbered in the order of `ravel`, and its edges are `grid_edges`. One number
@@ -12,10 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
+from scipy import sparse
 
 from tractax.core.arrays import as_floats
 from tractax.core.errors import ModelError, require_count
-from tractax.graphs import FactorGraph
+from tractax.graphs import CompactGraph, FactorGraph
 
 Lattice = tuple[int, ...] | Int[ArrayLike, "edges 2"]
 
@@ -37,14 +38,16 @@ def grid_edges(shape: tuple[int, ...], periodic: bool = False) -> Int[np.ndarray
 def ising(lattice: Lattice, coupling: ArrayLike, field: ArrayLike = 0.0) -> FactorGraph:
     """The log weight `Σ coupling s t + Σ field s`, where states 0 and 1 are the spins -1 and 1."""
     spins = np.array([-1.0, 1.0])
-    return _pairwise(lattice, _scaled(field, spins), coupling, np.outer(spins, spins))
+    parts = _pairwise(lattice, _scaled(field, spins), coupling, np.outer(spins, spins))
+    return FactorGraph.from_arrays(*parts)
 
 
 def potts(
     lattice: Lattice, fields: Float[ArrayLike, "*sites K"], coupling: ArrayLike
-) -> FactorGraph:
+) -> CompactGraph:
     """The log weight `Σ fields[state] + Σ coupling [the two states are equal]`."""
-    return _pairwise(lattice, fields, coupling, np.eye(_labels(fields)))
+    sizes, (own, edges) = _pairwise(lattice, fields, coupling, np.array([0.0, 1.0]))
+    return CompactGraph.from_arrays(sizes, [own, (*edges, "equal")])
 
 
 def truncated(
@@ -56,9 +59,31 @@ def truncated(
 ) -> FactorGraph:
     """The log weight `Σ fields[state] - Σ coupling min(|difference of states|^power, limit)`."""
     labels = np.arange(_labels(fields))
-    return _pairwise(
-        lattice, fields, coupling, -np.minimum(abs(labels - labels[:, None]) ** power, limit)
-    )
+    table = -np.minimum(abs(labels - labels[:, None]) ** power, limit)
+    return FactorGraph.from_arrays(*_pairwise(lattice, fields, coupling, table))
+
+
+def parity_code(checks: Any, log_odds: Float[ArrayLike, " bits"]) -> CompactGraph:
+    """The words of bits that have an even number of ones under each row of `checks`.
+
+    `checks` is a dense or sparse matrix of zeros and ones. A word's log weight is the sum of the
+    `log_odds` of its ones. A check costs belief propagation its number of bits.
+    """
+    matrix: Any = sparse.csr_array(checks, copy=True)
+    fields = _scaled(log_odds, np.array([0.0, 1.0]))
+    matrix.eliminate_zeros()
+    if matrix.ndim != 2 or (matrix.data != 1).any() or fields.shape[:-1] != matrix.shape[1:]:
+        raise ModelError(
+            "checks needs zeros and ones in a column for each bit, but its shape is "
+            f"{matrix.shape}, and that of log_odds {fields.shape[:-1]}"
+        )
+    lengths = np.diff(matrix.indptr)
+    groups = [
+        (matrix[lengths == length].indices.reshape(-1, length), [0, -np.inf], "odd")
+        for length in np.unique(lengths[lengths > 0])
+    ]
+    own = np.arange(len(fields))[:, None], fields
+    return CompactGraph.from_arrays(np.full(len(fields), 2), [own, *groups])  # pyright: ignore
 
 
 def _labels(fields: Any) -> int:
@@ -73,9 +98,10 @@ def _scaled(factors: Any, table: np.ndarray) -> Any:
     return numpy.tensordot(factors, table.astype(factors.dtype), axes=0)
 
 
-def _pairwise(lattice: Lattice, fields: Any, coupling: Any, table: np.ndarray) -> FactorGraph:
+def _pairwise(lattice: Lattice, fields: Any, coupling: Any, table: np.ndarray) -> tuple[Any, list]:
+    """The numbers of states, and the groups of the sites and of the edges."""
     fields, tables = as_floats(fields), _scaled(coupling, table)
-    sites = fields.shape[:-1]
+    sites, labels = fields.shape[:-1], _labels(fields)
     if isinstance(lattice, tuple) and all(np.isscalar(side) for side in lattice):
         edges, count = grid_edges(lattice), math.prod(lattice)
         if len(sites) > 1 and sites != lattice:
@@ -85,7 +111,7 @@ def _pairwise(lattice: Lattice, fields: Any, coupling: Any, table: np.ndarray) -
         count = math.prod(sites) if sites else int(edges.max(initial=0)) + 1
     if sites and math.prod(sites) != count:
         raise ModelError(f"there are {count:,} variables, but fields for {math.prod(sites):,}")
-    if tables.shape[:-2] not in ((), (len(edges),)):
+    if tables.shape[: -table.ndim] not in ((), (len(edges),)):
         raise ModelError(f"coupling is one number, or one for each of {len(edges):,} edges")
     own = np.arange(count)[:, None], fields.reshape(count, -1) if sites else fields
-    return FactorGraph.from_arrays(np.full(count, len(table)), [own, (edges, tables)])
+    return np.full(count, labels), [own, (edges, tables)]

@@ -8,8 +8,9 @@ import numpy as np
 
 from tractax.core.errors import QueryError, TooLarge
 from tractax.core.variables import Names, Variable
-from tractax.graphs import BayesNet, FactorGraph
+from tractax.graphs import BayesNet
 from tractax.graphs.dag import arcs
+from tractax.graphs.model import GraphicalModel
 from tractax.inference import verbs
 from tractax.plot import dot
 from tractax.plot.dot import Picture
@@ -43,14 +44,14 @@ def network(
 
 
 def factor_graph(
-    graph: FactorGraph | BayesNet,
+    graph: GraphicalModel,
     evidence: Any = None,
     *,
     only: Names | None = None,
     bars: bool = True,
 ) -> Picture:
     """As `network`, with a square for each factor on the variables that are drawn."""
-    if not isinstance(graph, FactorGraph | BayesNet):
+    if not isinstance(graph, GraphicalModel):
         raise QueryError(f"a FactorGraph is needed, not a {type(graph).__name__}")
     chosen, structure = _chosen(graph, only), graph.structure
     owners = np.repeat(np.arange(structure.factor_count), structure.arities)

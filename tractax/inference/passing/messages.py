@@ -1,99 +1,85 @@
 """Rounds of messages from factors to variables, all at once, as logarithms.
 
-With a weight `w` for each factor, which is one for belief propagation:
+With a weight `w` for each factor and a power `p` for each variable, which are one for belief
+propagation:
 
-    belief[v] = θ[v] + Σ w[f] message[f → v]
+    belief[v] = p[v] (θ[v] + Σ w[f] message[f → v])
     message[f → v] = log Σ exp(θ[f] / w[f] + Σ belief[u] - message[f → u])    over the others, u
 
 A message of -inf proves its state impossible. Taking it from that state's belief leaves -inf, which
 changes only the messages of other impossible states.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from tractax.core.arrays import take
+from tractax.core.reductions import finite, largest, log_of, top, total
 from tractax.inference.passing.layout import Group, Layout
+from tractax.inference.passing.rules import PRODUCTS, Algebra, sent
 
-_MILD = 30
-"""If no table spans more nats than this, sums of plain products cannot underflow."""
 _LEAST = -1e30
 """Round a loop with zeros, a logarithm may double until it overflows into a false zero."""
-_UNROLLED, _WORTH_UNROLLING = 16, 256
 
 Banked = list[Float[Array, "width columns"]]
-Send = Callable[[Array, list[Array], int], Array]
-"""From a group's tables and the logarithms that its variables send, to the message on one axis."""
 
 
 class Problem(NamedTuple):
-    """One row. Each bank has `fields`, and `weights` unless all are one; tables are over theirs."""
+    """One row. Each bank has `fields`, and may have `weights` and `powers`."""
 
     layout: Layout
     tables: list[Float[Array, "*widths #factors"]]
     fields: Banked
-    weights: list[Float[Array, " messages"]] | None
+    weights: list[Float[Array, " messages"]] | None = None
+    powers: list[Float[Array, " variables"]] | None = None
 
+    @staticmethod
+    def of(layout: Layout, entries: Array, fields: Array) -> Problem:
+        banked = [jnp.where(x.states < 0, -jnp.inf, take(fields, x.states)) for x in layout.banks]
+        return Problem(layout, [take(entries, group.entries) for group in layout.groups], banked)
 
-class Schedule(NamedTuple):
-    iterations: int
-    damping: float
-    tolerance: float
-    maximises: bool
+    def silence(self) -> Banked:
+        """Messages that say nothing."""
+        pairs = zip(self.layout.banks, self.fields, strict=True)
+        return [jnp.zeros((len(own), len(bank.owners)), own.dtype) for bank, own in pairs]
 
+    def flattened(self, banked: Banked) -> Float[Array, " states"]:
+        return take(jnp.concatenate([own.ravel() for own in banked]), self.layout.places)
 
-def finite(logs: Array) -> Array:
-    return jnp.where(logs == -jnp.inf, 0, logs)
+    def beliefs(self, messages: Banked) -> Banked:
+        """They are not normalised."""
+        found = []
+        for bank, field, own in zip(
+            self.layout.banks, self.fields, _scaled(messages, self.weights), strict=True
+        ):
+            blocks = [total(_taken(own, inbox).swapaxes(0, 1)) for inbox in bank.inboxes]
+            found.append(field + jnp.concatenate(blocks, axis=1))
+        return _scaled(found, self.powers)
 
+    def at_edges(self, banked: Banked) -> Banked:
+        """Each variable's column, for each of its messages."""
+        return list(map(_taken, banked, (bank.owners for bank in self.layout.banks), strict=True))
 
-def _along(operation: Callable, whole: Callable, values: Array) -> Array:
-    """Over the first axis. XLA fuses a short one with its neighbours only if it is written out."""
-    if len(values) <= _UNROLLED and values.shape[-1] >= _WORTH_UNROLLING:
-        return reduce(operation, list(values))
-    return whole(values, axis=0)
+    def cavities(self, beliefs: Banked, messages: Banked) -> Banked:
+        return [x - finite(own) for x, own in zip(self.at_edges(beliefs), messages, strict=True)]
 
-
-_total = partial(_along, operator.add, jnp.sum)
-_largest = partial(_along, jnp.maximum, jnp.max)
-
-
-def _top(logs: Array) -> Array:
-    return finite(_largest(lax.stop_gradient(logs)))
-
-
-def _log(values: Array) -> Array:
-    return jnp.where(values == 0, -jnp.inf, jnp.log(jnp.where(values == 0, 1, values)))
-
-
-def log_total(logs: Array) -> Array:
-    """Over the first axis, with a gradient of zero where all are -inf."""
-    return _log(_total(jnp.exp(logs - (top := _top(logs))[None]))) + top
-
-
-def _eliminated(
-    join: Callable, over: Callable, table: Array, given: list[Array], kept: int
-) -> Array:
-    """The other axes go one at a time, so the cost is about that of one look at the table."""
-    table = jnp.moveaxis(table, kept, -2)
-    for own in (own for axis, own in enumerate(given) if axis != kept):
-        table = over(join(table, jnp.expand_dims(own, range(1, table.ndim - 1))))
-    return table
-
-
-summed: Send = partial(_eliminated, operator.add, log_total)
-_maximised: Send = partial(_eliminated, operator.add, _largest)
-
-
-def _multiplied(table: Array, given: list[Array], kept: int) -> Array:
-    return _log(_eliminated(operator.mul, _total, table, list(map(jnp.exp, given)), kept))
+    def replies(self, algebra: Algebra, given: Banked, spare: float = 0.0) -> Banked:
+        """What the factors send, if they get this."""
+        parts: list[list[Array]] = [[] for _ in given]
+        for group, table in zip(self.layout.groups, self.tables, strict=True):
+            columns = sent(algebra, group.rule, table, of_group(group, given))
+            for (bank, _), own in zip(group.spans, columns, strict=True):
+                parts[bank].append(jnp.broadcast_to(own, (len(own), group.slots.shape[1])))
+        return [
+            jnp.concatenate([*own, jnp.full_like(like[:, :1], spare)], axis=1)
+            for own, like in zip(parts, given, strict=True)
+        ]
 
 
 def of_group(group: Group, banked: Sequence[Array]) -> list[Array]:
@@ -101,21 +87,10 @@ def of_group(group: Group, banked: Sequence[Array]) -> list[Array]:
     return [banked[bank][..., start : start + count] for bank, start in group.spans]
 
 
-def beliefs_from(problem: Problem, messages: Banked) -> Banked:
-    """Each variable's largest is not normalised."""
-    if problem.weights is not None:
-        messages = [
-            own * weights[None] for own, weights in zip(messages, problem.weights, strict=True)
-        ]
-    return [
-        field + jnp.concatenate([_total(_taken(own, x).swapaxes(0, 1)) for x in bank.inboxes], 1)
-        for bank, field, own in zip(problem.layout.banks, problem.fields, messages, strict=True)
-    ]
-
-
-def cavities_from(layout: Layout, beliefs: Banked, messages: Banked) -> Banked:
-    parts = zip(layout.banks, beliefs, messages, strict=True)
-    return [_taken(belief, bank.owners) - finite(own) for bank, belief, own in parts]
+def _scaled(banked: Banked, factors: list[Array] | None) -> Banked:
+    if factors is None:
+        return banked
+    return [own * factor[None] for own, factor in zip(banked, factors, strict=True)]
 
 
 def _taken(array: Array, columns: Any) -> Array:
@@ -124,20 +99,18 @@ def _taken(array: Array, columns: Any) -> Array:
     return take(array.ravel(), steps * array.shape[1] + columns[None])
 
 
-def _round(
-    problem: Problem, send: Send, damping: float, messages: Banked
+def next_round(
+    algebra: Algebra, damping: float, problem: Problem, messages: Banked
 ) -> tuple[Banked, Float[Array, ""]]:
     """The next messages, and the largest change that was proposed."""
-    layout = problem.layout
-    cavities = cavities_from(layout, beliefs_from(problem, messages), messages)
-    cavities = [own - _top(own)[None] for own in cavities]
-    parts: list[list[Array]] = [[] for _ in messages]
-    for group, table in zip(layout.groups, problem.tables, strict=True):
-        for axis, (bank, _) in enumerate(group.spans):
-            parts[bank].append(send(table, of_group(group, cavities), axis))
+    cavities = problem.cavities(problem.beliefs(messages), messages)
+    cavities = [own - top(own)[None] for own in cavities]
+    if algebra is PRODUCTS:
+        replies = list(map(log_of, problem.replies(algebra, list(map(jnp.exp, cavities)), 1.0)))
+    else:
+        replies = problem.replies(algebra, cavities)
     following, changes = [], []
-    for old, own in zip(messages, parts, strict=True):
-        new = jnp.concatenate([*own, jnp.zeros_like(old[:, :1])], axis=1)
+    for old, new in zip(messages, replies, strict=True):
         new = jnp.where(new > -jnp.inf, jnp.maximum(new, _LEAST), new)
         following.append(damping * old + (1 - damping) * new if damping else new)
         changes.append(_change(*lax.stop_gradient((old, new))))
@@ -147,52 +120,4 @@ def _round(
 def _change(old: Array, new: Array) -> Array:
     """Relative for a large logarithm, whose last digits are coarse."""
     sizes = abs(finite(new) - finite(old)) / jnp.maximum(1, abs(finite(new)) / 8)
-    return _largest(jnp.where(new > -jnp.inf, sizes, old > -jnp.inf)).max()
-
-
-def _iterated(send: Send, schedule: Schedule, problem: Problem) -> tuple[Banked, Array]:
-    """It stops early, unless it is differentiated: derivatives may settle long after the values."""
-
-    def start(problem: Problem) -> tuple[Banked, Array]:
-        pairs = zip(problem.layout.banks, problem.fields, strict=True)
-        messages = [jnp.zeros((len(own), len(bank.owners)), own.dtype) for bank, own in pairs]
-        return messages, jnp.array(jnp.inf, messages[0].dtype)
-
-    @jax.custom_jvp
-    def run(problem: Problem) -> tuple[Banked, Array]:
-        return lax.while_loop(
-            lambda own: (own[0] < schedule.iterations) & (own[1][1] > schedule.tolerance),
-            lambda own: (own[0] + 1, _round(problem, send, schedule.damping, own[1][0])),
-            (0, start(problem)),
-        )[1]
-
-    def in_turn(problem: Problem) -> tuple[Banked, Array]:
-        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-        def turn(state: Any, _: None) -> tuple[Any, None]:
-            return _round(problem, send, schedule.damping, state[0]), None
-
-        return lax.scan(turn, start(problem), length=schedule.iterations)[0]
-
-    run.defjvp(lambda given, tangents: jax.jvp(in_turn, given, tangents))
-    return run(problem)
-
-
-def settled(problem: Problem, schedule: Schedule) -> tuple[Banked, Array]:
-    """The last messages, and whether they had stopped changing."""
-    flat = (lax.stop_gradient(own).reshape(-1, own.shape[-1]) for own in problem.tables)
-    tables = [own - finite(x.max(axis=0)) for own, x in zip(problem.tables, flat, strict=True)]
-
-    def in_logs() -> tuple[Banked, Array]:
-        send = _maximised if schedule.maximises else summed
-        return _iterated(send, schedule, problem._replace(tables=tables))
-
-    def in_products() -> tuple[Banked, Array]:
-        plain = [jnp.exp(jnp.maximum(own, -2 * _MILD)) for own in tables]
-        return _iterated(_multiplied, schedule, problem._replace(tables=plain))
-
-    if schedule.maximises or problem.layout.has_zeros or not tables:
-        messages, change = in_logs()
-    else:
-        is_mild = reduce(operator.and_, (own.min() > -_MILD for own in tables))
-        messages, change = lax.cond(is_mild, in_products, in_logs)
-    return messages, change <= schedule.tolerance
+    return largest(jnp.where(new > -jnp.inf, sizes, old > -jnp.inf)).max()

@@ -7,6 +7,7 @@ L1 penalty each parameter is a difference of two that are not negative, so zeros
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,47 +23,68 @@ from tractax.core.evidence import gaps_of
 from tractax.core.results import Fit
 from tractax.expfam.distribution import compiled
 from tractax.graphs.factor_graph import FactorGraph
+from tractax.graphs.model import GraphicalModel
+from tractax.graphs.skeleton import table_strides
 from tractax.graphs.structure import Structure
+from tractax.inference.passing.iteration import Iteration
 from tractax.learning import counts, driver
 from tractax.learning.batching import is_stream
+from tractax.learning.fields.contrastive import ContrastiveDivergence
 from tractax.learning.subjects import EvidenceRows, is_complete, observed_in
-from tractax.learning.symmetry import scrambled, symmetric
+from tractax.learning.symmetry import told_apart
 
-Objective = Callable[[np.ndarray], tuple[Any, Any]]
-"""The total over the rows, and its gradient."""
+Objective = Callable[[np.ndarray], tuple[Any, Any, Any]]
+"""From the log tables: the total over the rows, its gradient, and whether inference converged."""
 
 _TILE_VALUES = 2**19
+_ADVICE = "To fit it, use PseudoLikelihood, ContrastiveDivergence or MaximumLikelihood(inference=)."
 
 
 @dataclasses.dataclass(frozen=True)
 class MaximumLikelihood:
     """Maximises a factor graph's mean log likelihood, less `l1 * Σ|θ| + l2 / 2 * Σθ²`.
 
-    `θ` is all its log potentials. A step costs one row of exact inference; with gaps, all the rows.
+    `θ` is all its parameters. A step costs one row of inference; with gaps, all the rows.
+
+    Attributes:
+        inference: For a wide graph, `BeliefPropagation`, one of its forms, or `MeanField`. Its
+            `log_partition` then stands for the exact one, and its beliefs for the marginals.
     """
 
     l1: float = 0.0
     l2: float = 0.0
+    inference: Iteration | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in (("l1", self.l1), ("l2", self.l2)):
             if not 0 <= value < math.inf:
                 raise QueryError(f"{name} must be finite and not negative, not {value!r}")
+        if not isinstance(self.inference, Iteration | None):
+            raise QueryError(
+                f"inference must be such as BeliefPropagation(), not {self.inference!r}; "
+                "for sampling, use ContrastiveDivergence"
+            )
+
+    def _expected(self, structure: Structure, logs: Any, batch: Batch, observed: Any) -> tuple:
+        """`counts.expected`, and whether its inference converged."""
+        if self.inference is None:
+            return *counts.expected(structure, logs, batch, observed), True
+        return counts.approximated(self.inference, structure, logs, batch)
 
     def _objective(self, structure: Structure, batch: Batch) -> Objective:
         whole = np.sum(batch.weights, keepdims=True)
         nothing = Batch({"states": gaps_of(structure.domain)[None]}, whole, 1.0, False)
         uses, observed = _counted(structure, batch), observed_in(batch)
 
-        def objective(logs: np.ndarray) -> tuple[Any, Any]:
+        def objective(logs: np.ndarray) -> tuple[Any, Any, Any]:
             try:
-                log_z, means = counts.expected(structure, logs, nothing, frozenset())
+                log_z, means, is_settled = self._expected(structure, logs, nothing, frozenset())
             except TooLarge as error:
-                raise TooLarge(f"{error} To fit it, use tx.learning.PseudoLikelihood().") from None
+                raise TooLarge(f"{error} {_ADVICE}") from None
             if is_complete(batch):
-                return uses @ logs - float(log_z), uses - np.asarray(means)
-            total, own = counts.expected(structure, logs, batch, observed)
-            return total - log_z, own - means
+                return uses @ logs - float(log_z), uses - np.asarray(means), is_settled
+            total, own, are_settled = self._expected(structure, logs, batch, observed)
+            return total - log_z, own - means, is_settled & are_settled
 
         return objective
 
@@ -74,6 +96,8 @@ class PseudoLikelihood(MaximumLikelihood):
     A step costs `rows * Σ arity * states` over the factors, at any width. A row counts for a
     variable only if it has no gap in that variable's factors.
     """
+
+    inference: None = dataclasses.field(default=None, init=False, repr=False)
 
     def _objective(self, structure: Structure, batch: Batch) -> Objective:
         if "soft" in batch.columns:
@@ -91,7 +115,7 @@ class PseudoLikelihood(MaximumLikelihood):
             np.resize(weights, rows.shape) * (rows < len(states)),
         )
         given = jax.device_put(tiles)
-        return lambda logs: _pseudo(structure, logs, *given)
+        return lambda logs: (*_pseudo(structure, logs, *given), True)
 
 
 def _require_usable_rows(structure: Structure, gaps: Bool[np.ndarray, "V rows"]) -> None:
@@ -118,9 +142,7 @@ def _conditionals(structure: Structure, logs: Array, states: Array) -> Float[Arr
     """
     domain, variables = structure.domain, structure.scope_variables
     factors, sizes = run_of(structure.arities), domain.cardinalities[variables]
-    strides = np.ones(len(variables), int)
-    for slot in np.flatnonzero(factors[:-1] == factors[1:])[::-1]:
-        strides[slot] = strides[slot + 1] * sizes[slot + 1]
+    strides = table_strides(structure)
     slots, values = run_of(sizes), ranges(np.zeros_like(sizes), sizes)
 
     def summed(values: Array, owners: np.ndarray, count: int) -> Array:
@@ -158,11 +180,15 @@ _pseudo: Any = compiled(_pseudo_likelihood, static_argnums=0)
 
 
 def fit_field(
-    graph: FactorGraph, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
-) -> Fit[FactorGraph]:
+    graph: GraphicalModel, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
+) -> Fit:
+    fixed: Any = [options.fixed] if isinstance(options.fixed, int | str) else list(options.fixed)
+    if isinstance(method, ContrastiveDivergence):
+        return driver.fit(graph, data, key, method, dataclasses.replace(options, fixed=fixed))
     if not isinstance(method := method or MaximumLikelihood(), MaximumLikelihood):
         raise QueryError(
-            f"a factor graph is fitted by MaximumLikelihood or PseudoLikelihood, not {method!r}"
+            "a factor graph is fitted by MaximumLikelihood, PseudoLikelihood or "
+            f"ContrastiveDivergence, not {method!r}"
         )
     if (
         is_stream(data)
@@ -175,27 +201,28 @@ def fit_field(
             "a factor graph is fitted on the host to all its rows, with no valid= or checkpoint="
         )
     require_count(passes := options.passes or 1000, "passes")
-    fixed: Any = [options.fixed] if isinstance(options.fixed, int | str) else list(options.fixed)
-    if not all(isinstance(factor, int | np.integer) for factor in fixed):
-        raise QueryError(
-            f"for a factor graph, fixed= is the numbers of factors, not {listing(fixed)}"
-        )
-    is_free = ~graph.structure.parameters_of(np.array(list(map(graph._factor, fixed)), int))
+    is_free = ~graph._held(fixed)
     logs, history, free = np.array(graph.parameters, float), [], np.flatnonzero(is_free)
     if not len(free) or not np.isfinite(logs).all():
         raise QueryError("the graph needs finite parameters, and some that are not fixed")
     signs = np.array([1.0, -1.0] if method.l1 else [1.0])
     with jax.enable_x64(True):
         batch = EvidenceRows(graph).read(data, options.weights)
-        if (alike := is_free & symmetric(graph, np.asarray(batch.columns["states"]))).any():
-            logs = np.array(scrambled(key, graph, alike).parameters, float)
-        objective, rows = method._objective(graph.structure, batch), np.sum(batch.weights)
+        logs = np.array(told_apart(key, graph, is_free, batch).parameters, float)
+        of_tables, rows = method._objective(graph.structure, batch), np.sum(batch.weights)
+
+        def objective(logs: np.ndarray) -> tuple[Any, Any, Any]:
+            if isinstance(graph, FactorGraph):
+                return of_tables(logs)
+            total, gradient, is_settled = of_tables(np.asarray(_tables(graph, logs)))
+            return total, _pulled_back(graph, logs, gradient), is_settled
+
         if not np.isfinite(objective(logs)[0]):
             EvidenceRows(graph).explain(graph, batch)
 
         def loss(parts: np.ndarray) -> tuple[float, np.ndarray]:
             own = logs[free] = signs @ parts.reshape(len(signs), -1)
-            total, gradient = objective(logs.copy())
+            total, gradient, _ = objective(logs.copy())
             slope = method.l2 * own - np.asarray(gradient)[free] / rows
             penalty = method.l1 * parts.sum() + method.l2 / 2 * own @ own
             return penalty - float(total) / rows, np.outer(signs, slope).ravel() + method.l1
@@ -214,6 +241,17 @@ def fit_field(
                 "gtol": 1e-6 if options.tolerance is None else options.tolerance,
             },
         )
-    logs[free] = signs @ found.x.reshape(len(signs), -1)
-    model = FactorGraph(graph.structure, jnp.asarray(logs, graph.parameters.dtype))
-    return Fit(model, jnp.array(history or [-found.fun]) * rows, jnp.array(found.success))
+        logs[free] = signs @ found.x.reshape(len(signs), -1)
+        converged = bool(found.success and objective(logs)[2])
+    model = dataclasses.replace(graph, parameters=jnp.asarray(logs, graph.parameters.dtype))
+    return Fit(model, jnp.array(history or [-found.fun]) * rows, jnp.array(converged))
+
+
+@jax.jit
+def _tables(graph: GraphicalModel, parameters: Any) -> Array:
+    return dataclasses.replace(graph, parameters=parameters).log_weights()
+
+
+@jax.jit
+def _pulled_back(graph: GraphicalModel, parameters: Any, gradient: Any) -> Array:
+    return jax.vjp(partial(_tables, graph), parameters)[1](gradient)[0]

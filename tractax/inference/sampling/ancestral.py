@@ -1,6 +1,7 @@
-"""Sampling a network without evidence, parents first. It needs no circuit, so any width will do."""
+"""Sampling a network parents first. It needs no circuit, so any width will do."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -22,6 +23,22 @@ _TILE_STATES = 2**20
 @partial(jax.jit, static_argnames="shape")
 def sample(key: PRNGKeyArray, net: BayesNet, shape: tuple[int, ...]) -> Int[Array, "*shape V"]:
     """A draw costs a step for each arc and for each state of each variable."""
+    draw = drawer(net)
+
+    def tile(numbers: Int[Array, " rows"]) -> list[Array]:
+        states, _ = draw(jax.random.fold_in(key, numbers[0]), len(numbers), None)
+        # Only a row of NaN leaves a variable without a state.
+        return [jnp.where(states.min(axis=0, keepdims=True) < 0, UNOBSERVED, states).T]
+
+    most = max(1, min(1024, _TILE_STATES // len(net.domain)))
+    (states,) = map_tiles(tile, [jnp.arange(math.prod(shape))], most, summed=[False])
+    return states.reshape(*shape, len(net.domain))
+
+
+def drawer(net: BayesNet) -> Callable[[PRNGKeyArray, int, Array | None], tuple[Array, Array]]:
+    """`draw(key, rows, observed)` gives states `[V, rows]`, which keep to the observed ones, and
+    the log chance of drawing each.
+    """
     structure, count = net.structure, len(net.domain)
     probs = jnp.exp(lax.stop_gradient(net.log_weights()))
     entries = jnp.append(probs, 0)[structure.parameter_of]
@@ -36,17 +53,16 @@ def sample(key: PRNGKeyArray, net: BayesNet, shape: tuple[int, ...]) -> Int[Arra
         )
     )
 
-    def tile(numbers: Int[Array, " rows"]) -> list[Array]:
-        shape = (count, len(numbers))
-        uniforms = jax.random.uniform(jax.random.fold_in(key, numbers[0]), shape, probs.dtype)
+    def draw(key: PRNGKeyArray, rows: int, observed: Array | None) -> tuple[Array, Array]:
+        uniforms = jax.random.uniform(key, (count, rows), probs.dtype)
 
-        def draw(step: Array, states: Int[Array, "V rows"]) -> Array:
-            child = order[step]
+        def turn(step: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+            (states, logs), child = carried, order[step]
 
             def with_parent(at: Array, row: Array) -> Array:
                 return row * sizes[scopes[at]] + states[scopes[at]]
 
-            zeros = jnp.zeros(len(numbers), np.int32)
+            zeros = jnp.zeros(rows, np.int32)
             row = lax.fori_loop(
                 scope_starts[child], scope_starts[child + 1] - 1, with_parent, zeros
             )
@@ -61,12 +77,12 @@ def sample(key: PRNGKeyArray, net: BayesNet, shape: tuple[int, ...]) -> Int[Arra
             _, chosen = lax.fori_loop(
                 np.int32(0), sizes[child], pass_state, (uniforms[child], zeros + UNOBSERVED)
             )
-            return states.at[child].set(chosen)
+            if observed is not None:
+                logs += jnp.where(observed[child] < 0, jnp.log(take(entries, first + chosen)), 0)
+                chosen = jnp.where(observed[child] < 0, chosen, observed[child])
+            return states.at[child].set(chosen), logs
 
-        states = lax.fori_loop(0, count, draw, jnp.zeros(shape, np.int32))
-        # Only a row of NaN leaves a variable without a state.
-        return [jnp.where(states.min(axis=0, keepdims=True) < 0, UNOBSERVED, states).T]
+        start = jnp.zeros((count, rows), np.int32), jnp.zeros(rows, probs.dtype)
+        return lax.fori_loop(0, count, turn, start)
 
-    most = max(1, min(1024, _TILE_STATES // count))
-    (states,) = map_tiles(tile, [jnp.arange(math.prod(shape))], most, summed=[False])
-    return states.reshape(*shape, count)
+    return draw

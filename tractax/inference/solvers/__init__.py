@@ -1,0 +1,1 @@
+"""Most probable states from SciPy's combinatorial solvers, on the host."""
