@@ -140,9 +140,32 @@ def test_builders_give_their_formulas():
         tx.models.truncated: ((jnp.array(0.5), 3, 2), own - 0.5 * np.minimum(gaps**2, 3).sum()),
     }
     for build, (arguments, value) in expected.items():
-        graph = build((2, 3), fields, *arguments)
+        graph = tx.FactorGraph.of(build((2, 3), fields, *arguments))
         scopes = map(graph.structure.scope, range(13))
         total = sum(
             np.asarray(graph.log_table(n))[*x[list(scope)]] for n, scope in enumerate(scopes)
         )
         assert total == pytest.approx(value, 1e-5)
+
+
+def test_regions_that_form_a_tree_are_exact():
+    """A ladder's squares, with zeros and evidence."""
+    rng, sizes = np.random.default_rng(0), [2, 3] * 4
+    edges = tx.models.grid_edges((4, 2)).tolist()
+    tables = oracle.Tables(sizes, [(e, rng.random(np.take(sizes, e)).round(1) ** 2) for e in edges])
+    rows = oracle.random_rows(0, sizes, 6, 0.15)
+    found = tx.marginals(tables.model(), rows, method=tx.inference.GeneralisedBeliefPropagation())
+    weights = list(map(tables.weights, rows))
+    assert_allclose(found.probs, list(map(oracle.marginals, weights)), atol=1e-4)
+    assert_allclose(found.log_partition, oracle.log([own.sum() for own in weights]), atol=1e-4)
+
+
+def test_on_a_grid_the_bounds_hold_and_regions_beat_edges():
+    rng = np.random.default_rng(0)
+    grid = tx.models.ising((8, 8), rng.normal(0, 0.5, 112), rng.normal(0, 0.3, (8, 8)))
+    methods = tx.inference.MeanField(), tx.inference.GeneralisedBeliefPropagation()
+    low, kikuchi, bethe, high = (
+        tx.log_partition(grid, method=own) - tx.log_partition(grid)
+        for own in (*methods, BeliefPropagation(1000), TreeReweighted())
+    )
+    assert low < 0 < high and abs(kikuchi) < abs(bethe) / 5

@@ -117,6 +117,8 @@ def fitted(model, rows):
 SPECIMENS = {
     "network": models.asia,
     "factor_graph": lambda: models.asia().to_factor_graph(),
+    "compact": lambda: models.potts((2,), np.zeros(3), 1.0),
+    "log_linear": lambda: tx.graphs.LogLinear.from_features([2], {"on": ([[0]], [0, 1])}, 0.5),
     "compiled": lambda: tx.compile(models.asia()),
     "written": written,
     "layered": layered,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from tractax.core.errors import QueryError, require_count
+from tractax.expfam.distribution import compiled
 from tractax.inference.approximation import Approximation, Row
 
 
@@ -46,6 +47,7 @@ class Iteration(Approximation):
                 (0, (start, jnp.array(jnp.inf, dtype))),
             )[1]
 
+        @compiled
         def in_turn(given: Given, start: State) -> tuple[State, Array]:
             @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
             def turn(last: Any, _: None) -> tuple[Any, None]:

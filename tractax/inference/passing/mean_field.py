@@ -180,7 +180,7 @@ def _all_at_once(problem: Problem, state: tuple) -> tuple[tuple, Array]:
     rises = following[2] >= bound - rounding
     rises &= slope(*following[:2]) >= -0.5 * slope(shares, best)
     kept = jax.tree.map(partial(jnp.where, rises), following, state[:3])
-    step = jnp.where(rises, jnp.minimum(1.25 * step, 1), step / 2)
+    step = jnp.where(rises, step, step / 2)  # one that grew again would blow derivatives up
     return (*kept, step), _distance(targets, shares)
 
 

@@ -117,6 +117,16 @@ def next_round(
     return following, reduce(jnp.maximum, changes)
 
 
+def next_odds(damping: float, problem: Problem, old: Banked) -> tuple[Banked, Float[Array, ""]]:
+    """`next_round` in plain products, for bits. Fields and messages are log odds, half the size."""
+    (odds,) = problem.cavities(problem.beliefs(old), old)
+    lesser = jnp.exp(jnp.where(odds > 0, -odds, odds))
+    given = jnp.where((odds > 0) == np.array([[False], [True]]), 1, lesser)
+    (replies,) = problem.replies(PRODUCTS, [given], 1.0)
+    change = jnp.log(replies[1:] / replies[:1]) - old[0]
+    return [old[0] + (1 - damping) * change], abs(lax.stop_gradient(change)).max()
+
+
 def _change(old: Array, new: Array) -> Array:
     """Relative for a large logarithm, whose last digits are coarse."""
     sizes = abs(finite(new) - finite(old)) / jnp.maximum(1, abs(finite(new)) / 8)

@@ -24,7 +24,7 @@ from tractax.inference.approximation import Guess, Row, refuted
 from tractax.inference.passing.forests import Cover, cover_of
 from tractax.inference.passing.iteration import Iteration, tilted
 from tractax.inference.passing.layout import Layout, layout_of
-from tractax.inference.passing.messages import Banked, Problem, next_round, of_group
+from tractax.inference.passing.messages import Banked, Problem, next_odds, next_round, of_group
 from tractax.inference.passing.regions import RegionGraph, region_graph
 from tractax.inference.passing.rules import LOGS, MAXIMA, PRODUCTS, Algebra, sent
 
@@ -77,17 +77,26 @@ class BeliefPropagation(Iteration):
         flat = (lax.stop_gradient(own).reshape(-1, own.shape[-1]) for own in problem.tables)
         tables = [own - finite(x.max(axis=0)) for own, x in zip(problem.tables, flat, strict=True)]
 
-        def run(algebra: Algebra) -> tuple[Banked, Array]:
-            own = tables
-            if algebra is PRODUCTS:
-                own = [jnp.exp(jnp.maximum(table, -2 * _MILD)) for table in tables]
+        def run(algebra: Algebra, own: list[Array] = tables) -> tuple[Banked, Array]:
             step = partial(next_round, algebra, self.damping)
             return self._iterated(step, problem._replace(tables=own), problem.silence())
+
+        def in_products() -> tuple[Banked, Array]:
+            plain = [jnp.exp(jnp.maximum(table, -2 * _MILD)) for table in tables]
+            if list(map(len, problem.fields)) != [2]:
+                return run(PRODUCTS, plain)
+            first, second = jnp.split(problem.fields[0], 2)
+            odds = jnp.where(first == -jnp.inf, jnp.inf, second - finite(first))
+            bits = problem._replace(tables=plain, fields=[odds])
+            (odds,), converged = self._iterated(
+                partial(next_odds, self.damping), bits, bits.silence()
+            )
+            return [jnp.concatenate([jnp.zeros_like(odds), odds])], converged
 
         if maximises or problem.layout.has_zeros or problem.powers or not tables:
             return run(MAXIMA if maximises else LOGS)
         is_mild = reduce(operator.and_, (own.min() > -_MILD for own in tables))
-        return lax.cond(is_mild, partial(run, PRODUCTS), partial(run, LOGS))
+        return lax.cond(is_mild, in_products, partial(run, LOGS))
 
     def _marginals(self, plan: Plan, row: Row) -> Marginals:
         problem = _problem(plan, row)

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from tractax.core.reductions import finite, largest, log_sum, log_total, total
@@ -73,10 +74,19 @@ def _by_equality(algebra: Algebra, table: Array, given: Columns) -> Columns:
 
 def _by_parity(algebra: Algebra, table: Array, given: Columns) -> Columns:
     def added(first: Array, second: Array) -> Array:
-        even, odd = algebra.times(first[:1], second), algebra.times(first[1:], second[::-1])
-        return algebra.plus(even, odd)
+        """The weights of the parity of two independent bits."""
+        even = algebra.times(first[..., :1, :], second)
+        return algebra.plus(even, algebra.times(first[..., 1:, :], second[..., ::-1, :]))
 
-    return _all_but_each(added, table, given)
+    def running(start: Array, bits: Array, reverse: bool) -> Array:
+        """The sum of what comes before each. A scan keeps a long check quick to compile."""
+        start = jnp.broadcast_to(start, bits.shape[1:])
+        last, sums = lax.scan(lambda own, bit: (added(own, bit), own), start, bits, reverse=reverse)
+        return jnp.concatenate([last[None], sums] if reverse else [sums, last[None]])
+
+    bits = jnp.stack(given)
+    before, after = running(table, bits[:-1], False), running(bits[-1], bits[1:-1], True)
+    return [*added(before[:-1], after), before[-1]]
 
 
 def _by_region(algebra: Algebra, rule: Nested, table: Array, given: Columns) -> Columns:

@@ -118,7 +118,7 @@ class Chains(Approximation):
         def measured(states: Placed) -> tuple[list[Array], Any]:
             """The indicators of all states but the first, and the statistic."""
             own = [
-                x[:, None] == np.arange(1, shelf.states.shape[1], dtype=x.dtype)[:, None, None]
+                x.reshape(1, -1) == np.arange(1, shelf.states.shape[1], dtype=x.dtype)[:, None]
                 for x, shelf in zip(shelves.split(states), shelves.shelves, strict=True)
             ]
             return own, self.statistic and jax.vmap(self.statistic, 1)(shelves.in_order(states))
@@ -138,7 +138,12 @@ class Chains(Approximation):
             states, sums, draws = lax.fori_loop(
                 0, length, lambda n, own: sweep(number * length + n, own), (states, zeros, draws)
             )
-            whole = [jnp.concatenate([length - x.sum(1, keepdims=True), x], 1) for x in sums[0]]
+            whole = [
+                jnp.concatenate([length - x.sum(0, keepdims=True), x])
+                .reshape(len(x) + 1, len(own.states), -1, count)
+                .swapaxes(0, 1)
+                for x, own in zip(sums[0], shelves.shelves, strict=True)
+            ]
             shares = shelves.flattened(whole) / length
             is_in = (number - _WARMING) // (_BATCHES // 2) == jnp.arange(2)
             halves += is_in[:, None, None] * shares

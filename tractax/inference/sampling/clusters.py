@@ -70,7 +70,10 @@ def _decomposed(
 ) -> tuple[Int[Array, "2 E"], Float[Array, " E"], Float[Array, "V K"], Bool[Array, ""]]:
     """Each table as a gain for agreeing plus two fields, and whether that is all of it."""
     width = int(row.domain.cardinalities[0])
-    pairs, same = small(np.indices((width, width)).reshape(2, 1, -1)), np.eye(width, dtype=bool)
+    pairs, same = (
+        small(np.indices((width, width)).reshape(2, 1, -1)),
+        np.eye(width, dtype=bool)[None],
+    )
     tables = jnp.concatenate([take(row.entries, own.cells(pairs)) for own in lookups])
     is_finite, tables = (tables > -jnp.inf).all(), finite(tables).reshape(-1, width, width)
     edges = jnp.concatenate([own.scopes for own in lookups], axis=1)

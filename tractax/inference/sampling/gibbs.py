@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tractax.circuits import queries
-from tractax.core.arrays import take
+from tractax.core.arrays import stored, take
 from tractax.core.errors import require_count
 from tractax.core.reductions import finite
 from tractax.graphs.cells import factor_values
@@ -78,7 +78,7 @@ def _by_block(partition: Partition, row: Row, key: PRNGKeyArray, state: Array) -
 def tempered(entries: Array, coldness: Array) -> Float[Array, " entries"]:
     """From no factor at zero to all at one. Zeros fade in too, so that warm chains cross them."""
     faded = coldness * finite(entries).min(initial=0) + 4 * jnp.log1p(-coldness)
-    return penalised(jnp.where(entries == -jnp.inf, faded, coldness * entries))
+    return stored(penalised(jnp.where(entries == -jnp.inf, faded, coldness * entries)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tractax.circuits import queries
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile
-from tractax.core.arrays import of_runs, over_runs, take
+from tractax.core.arrays import of_runs, over_runs, stored, take
 from tractax.core.errors import QueryError, require_count
 from tractax.core.evidence import Evidence
 from tractax.core.reductions import finite, log_sum, log_total, shares_of
@@ -81,6 +81,8 @@ class _Weighting(Approximation):
         zero, none = jnp.zeros((), row.fields.dtype), jnp.full((self._kept, len(row.domain)), -1)
         start = zero - jnp.inf, zero, jnp.zeros_like(row.fields), none.astype(np.int32)
         whole, squares, probs, kept = lax.scan(tile, start, jnp.arange(-(-count // size)))[0]
+        totals = over_runs(of_runs(probs, sizes := row.domain.cardinalities), sizes)
+        probs /= jnp.where(totals == 0, 1, totals)  # which cancels the rounding of long sums
         ess = lax.stop_gradient(jnp.where(squares > 0, 1 / squares, 0))
         log_z, converged = whole - np.log(count).item(), ess >= min(_ENOUGH, count / 2)
         return WeightedMarginals(row.domain, probs, log_z, converged, ess=ess, draws=kept[None])
@@ -179,7 +181,7 @@ class AnnealedImportance(_Weighting):
 
         def step(carried: tuple, given: tuple) -> tuple[tuple, Array]:
             (states, logs), (key, last, coldness) = carried, given
-            change = (own := tempered(entries, coldness)) - tempered(entries, last)
+            change = stored((own := tempered(entries, coldness)) - tempered(entries, last))
             logs += factor_values(plan.lookups, change, shelves.in_order(states)).sum(axis=0)
             # The common part is summed apart, so that the weights keep their digits.
             return (sweeper(shelves, own, fields)(key, states), logs - logs.max()), logs.max()

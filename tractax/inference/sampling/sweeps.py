@@ -15,7 +15,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tractax.core.arrays import Indices, alike, drawn, power_of_two, run_of, small, starts_of, take
+from tractax.core.arrays import (
+    Indices,
+    alike,
+    drawn,
+    power_of_two,
+    run_of,
+    small,
+    starts_of,
+    stored,
+    take,
+)
 from tractax.core.reductions import top, total
 from tractax.graphs.colouring import colours_of
 from tractax.graphs.skeleton import RULES, Skeleton, entry_under
@@ -106,7 +116,7 @@ def shelves_of(skeleton: Skeleton) -> Shelves:
     factors, arities = np.append(factors, -1), np.append(structure.arities, 0)
     strides, homes = np.append(skeleton.strides, 0), np.append(places[members], 0)
     starts = np.append(structure.table_starts[structure.table_of], len(structure.support))
-    rules, shelves = np.append(skeleton.factor_rules, 0), []
+    rules, shelves = np.pad(skeleton.factor_rules, (0, 1)), []
     for grid, first in zip(grids, starts_of([grid.size for grid in grids]).tolist(), strict=False):
         is_real, grid = grid[:, None] >= 0, grid[:, None]
         turns = np.arange(degrees[grid[is_real]].max(initial=1))[:, None]
@@ -172,18 +182,21 @@ def sweeper(plan: Shelves, entries: Array, fields: Array) -> Callable[..., Place
         start, chunk, table, uniform, is_held = given
         if plan.is_ising:
             field, contrasts = table
-            picked = jnp.where(_neighbours(chunk, states)[0] > 0, contrasts[1], contrasts[0])
+            picked = jnp.where(
+                stored(_neighbours(chunk, states))[0] > 0, contrasts[1], contrasts[0]
+            )
             new = uniform * (1 + jnp.exp(-field - total(picked))) < 1
         else:
-            logits = _logits(chunk, entries, table, states)
+            logits = stored(_logits(chunk, entries, table, states))
             new = drawn(jnp.moveaxis(jnp.exp(logits - top(logits)), 0, -1), uniform)
         new = new.astype(states.dtype)
         if is_held is not None:
             new = jnp.where(is_held, lax.dynamic_slice_in_dim(states, start, len(new)), new)
-        return lax.dynamic_update_slice_in_dim(states, new, start, 0), None
+        # XLA vectorises the draws only if they are fused with no gather and no write in place.
+        return lax.dynamic_update_slice_in_dim(states, stored(new), start, 0), None
 
     def sweep(key: PRNGKeyArray, states: Placed, is_held: Any = None) -> Placed:
-        uniforms = plan.split(jax.random.uniform(key, states.shape, entries.dtype))
+        uniforms = plan.split(stored(jax.random.uniform(key, states.shape, entries.dtype)))
         held = [None] * len(tables) if is_held is None else plan.split(is_held)
         for shelf, *rest in zip(plan.shelves, tables, uniforms, held, strict=True):
             count, _, size = shelf.states.shape
