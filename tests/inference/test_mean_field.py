@@ -46,6 +46,13 @@ def test_one_block_is_exact():
     assert_allclose(found.log_partition, np.log(tables.weights().sum()), 1e-5)
 
 
+def test_a_zero_in_a_block_is_worse_than_any_potential():
+    graph = tx.FactorGraph.from_arrays([2, 2], [([[0, 1]], [[-2e4, -np.inf], [-2e4, -2e4]])])
+    assert_allclose(
+        tx.log_partition(graph, method=MeanField(blocks="trees")), np.log(3) - 2e4, 1e-6
+    )
+
+
 def test_a_dense_model_that_would_oscillate_settles_and_has_its_gradient():
     rng, edges = np.random.default_rng(0), np.array(list(itertools.combinations(range(30), 2)))
     couplings, fields = rng.normal(-0.3, 0.1, len(edges)), rng.normal(size=30)

@@ -95,6 +95,18 @@ def test_chains_that_zeros_hold_fast_say_so_even_if_they_agree():
     assert found.to_arviz(["lung"]).posterior["lung"].shape == (1, 50)
 
 
+def test_blocks_that_a_zero_holds_fast_say_so():
+    graph = tx.FactorGraph.from_arrays([2, 2], [([[0, 1]], oracle.log(np.eye(2)))])
+    with pytest.warns(tx.NotConverged):
+        tx.marginals(graph, method=methods.Gibbs(20, 1, blocks=[["0"], ["1"]]), key=KEY)
+
+
+def test_annealing_finds_the_mode_that_the_fields_alone_would_hide():
+    graph = tx.models.ising(np.transpose(np.tril_indices(10, -1)), 1.0, np.r_[-9, [0.8] * 9])
+    found = tx.log_partition(graph, method=methods.AnnealedImportance(), key=KEY)
+    assert abs(found - np.logaddexp(46.8, 43.2)) < 0.3
+
+
 def test_chains_that_are_stuck_apart_say_so():
     with pytest.warns(tx.NotConverged):
         found = tx.marginals(tx.models.ising((3, 3), 5.0), method=methods.Gibbs(100), key=KEY)

@@ -38,9 +38,15 @@ def test_the_state_is_the_heaviest(tables, method):
 
 def test_a_cut_resolves_fields_far_below_its_largest():
     fields = np.random.default_rng(0).normal(0, 1e-6, (12, 12))
-    fields[0, :2] = 1e4, -1e4
+    fields[0, :2] = 1e20, -1e4
     found = tx.most_probable(tx.models.ising((12, 12), 0.0, fields), method=GraphCut())
     assert (found.state == (fields.ravel() > 0)).all()
+
+
+def test_a_cut_takes_a_table_that_rules_a_state_out():
+    for table in ([[0, 1], [-np.inf] * 2], [[-np.inf] * 2, [1, 0]], [[-np.inf, 1], [-np.inf, 0]]):
+        graph = tx.FactorGraph.from_arrays([2, 2], [([[0, 1]], table)])
+        assert tx.most_probable(graph, method=GraphCut()).log_weight == 1
 
 
 def test_no_expansion_gains_after_alpha_expansion():

@@ -102,14 +102,15 @@ def test_a_hidden_variable():
             0.2,
             1e-4,
         ),
-        (tx.learning.ContrastiveDivergence(sweeps=3), 0.2, 0.03),
-        (tx.learning.ContrastiveDivergence(sweeps=3, persistent=False), 0, 0.03),
+        (tx.learning.MaximumLikelihood(inference=tx.inference.TreeReweighted(damping=0)), 0, 1e-4),
+        (tx.learning.ContrastiveDivergence(persistent=True), 0, 0.03),
+        (tx.learning.ContrastiveDivergence(), 0.6, 0.03),
     ],
-    ids=["Bethe", "persistent", "from the data"],
+    ids=["Bethe", "reweighted", "persistent", "from the data"],
 )
 def test_approximate_gradients_find_the_most_likely_chain(method, gaps, error):
     rng = np.random.default_rng(0)
-    rows = np.cumsum(rng.random((1000, 4)) < [0.3, 0.2, 0.8, 0.3], axis=1) % 2
+    rows = np.cumsum(rng.random((1000, 4)) < [0.3, 0.1, 0.9, 0.1], axis=1) % 2
     rows = np.where(rng.random(rows.shape) < gaps, -1, rows)
     start, states = tx.models.ising((4,), np.zeros(3)), np.array(list(np.ndindex(2, 2, 2, 2)))
     found, best = (tx.fit(start, rows, method=own) for own in (method, None))

@@ -110,6 +110,11 @@ class Domain(Frozen):
         """The variable of each entry of that vector."""
         return run_of(self.cardinalities)
 
+    @cached_property
+    def steps(self) -> Indices:
+        """The state of each entry of that vector."""
+        return np.arange(self.state_count) - self.starts[self.owners]
+
     def entries(self, indices: Sequence[int] | Indices) -> Indices:
         """The entries of that vector that belong to these variables."""
         indices = np.asarray(indices, np.int64)
@@ -152,7 +157,7 @@ class Domain(Frozen):
 
 def name_sets(sets: Any, what: str) -> tuple[tuple[str, ...], ...]:
     """In a form that can be hashed."""
-    found: list = list(sets) if isinstance(sets, Iterable) else [sets]
+    found: list = list(sets) if isinstance(sets, Iterable) and not isinstance(sets, str) else [sets]
     if any(isinstance(own, str) or not isinstance(own, Iterable) for own in found):
         raise QueryError(f"{what} must be a list of lists of names, not {listing(found, 3)}")
     return tuple(tuple(map(str, own)) for own in found)

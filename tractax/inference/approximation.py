@@ -25,7 +25,7 @@ from tractax.graphs.cells import Lookup, factor_values
 from tractax.graphs.model import GraphicalModel
 from tractax.graphs.structure import Structure
 
-Question = Literal["marginals", "log_partition", "most_probable", "sample"]
+Question = Literal["marginals", "log_partition", "log_prob", "most_probable", "sample"]
 
 _TILE_VALUES = 2**18
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -66,8 +66,7 @@ class Row(NamedTuple):
 
 
 def indicators(domain: Domain, states: Int[Array, "V draws"]) -> Bool[Array, "states draws"]:
-    sizes = domain.cardinalities
-    return over_runs(states, sizes) == small(ranges(np.zeros_like(sizes), sizes))[:, None]
+    return over_runs(states, domain.cardinalities) == small(domain.steps)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +108,9 @@ class Approximation:
         draws: int = 0,
     ) -> Any:
         name = type(self).__name__
-        if question not in self._questions:
+        if question.replace("log_prob", "log_partition") not in self._questions:
             raise QueryError(f"{name} answers {' and '.join(self._questions)}, not {question}")
-        if self._is_random and key is None:
+        if self._is_random and not isinstance(key, jax.Array | np.ndarray):
             raise QueryError(f"{name} draws at random, so it needs key=jax.random.key(0)")
         method = self._keeping(draws) if question == "sample" else self
         found = method._rows(question == "most_probable", graph, evidence, key)

@@ -29,8 +29,9 @@ from tractax.graphs.structure import Structure
 
 Blocks = Literal["trees"] | Sequence[Sequence[Name]] | None
 
-_PENALTY = 1e4
-"""The nats that a zero costs within a block. A block that cannot avoid one then still moves."""
+_PENALTY = 1000
+"""Within a block a zero costs so many times its largest potential, and not infinitely much, so that
+a block that cannot avoid one still moves."""
 
 
 class Part(eqx.Module):
@@ -53,10 +54,13 @@ class Part(eqx.Module):
         sums = jax.ops.segment_sum(both, self.terms[0], len(self.cells), indices_are_sorted=True)
         return jnp.where(sums[:, 1] > 0, 0, jnp.exp(sums[:, 0]))
 
-    def averaged(self, logs: Float[Array, " rows"], others: Float[Array, " rows"]) -> Array:
+    def averaged(
+        self, logs: Float[Array, " rows"], others: Float[Array, " rows"], fields: Array
+    ) -> Array:
         both = jnp.stack([finite(logs), logs == -jnp.inf], axis=1) * others[:, None]
         sums = jax.ops.segment_sum(both, self.cells, len(self.structure.support))
-        return sums[:, 0] - _PENALTY * (sums[:, 1] > 0)
+        largest = abs(sums[:, 0]).max(initial=0) + abs(finite(fields)).max()
+        return sums[:, 0] - jax.lax.stop_gradient(_PENALTY * (1 + largest)) * (sums[:, 1] > 0)
 
     def circuit(self, tables: Array, fields: Array) -> tuple[Circuit, Evidence]:
         """`fields` are its own."""
@@ -70,6 +74,12 @@ class Partition(NamedTuple):
 
     parts: tuple[Part, ...]
     entries: Indices
+
+    def between(self, entries: Array) -> Array:
+        """The tables, with only the zeros of the factors that span blocks."""
+        spans = sum(part.cells < len(part.structure.support) for part in self.parts) > 1
+        is_kept = jnp.zeros(len(entries), bool).at[self.entries].max(spans)
+        return jnp.where(is_kept, entries, finite(entries))
 
 
 def checked_blocks(blocks: Any) -> Any:

@@ -23,7 +23,8 @@ def told_apart[G: GraphicalModel](
     key: PRNGKeyArray, graph: G, is_free: np.ndarray, batch: Batch, scale: float = 1.0
 ) -> G:
     """An undirected graph, with noise for the free parameters behind any `symmetric` entries."""
-    if not (alike := symmetric(graph, np.asarray(batch.columns["states"]))).any():
+    states = np.asarray(batch.columns["states"])
+    if (states >= 0).all() or not (alike := symmetric(graph, states)).any():
         return graph
 
     def pull(graph: G) -> Array:

@@ -58,6 +58,8 @@ def truncated(
     power: int = 1,
 ) -> FactorGraph:
     """The log weight `Σ fields[state] - Σ coupling min(|difference of states|^power, limit)`."""
+    if not limit >= 0:
+        raise ModelError(f"limit must not be negative, but is {limit!r}")
     labels = np.arange(_labels(fields))
     table = -np.minimum(abs(labels - labels[:, None]) ** power, limit)
     return FactorGraph.from_arrays(*_pairwise(lattice, fields, coupling, table))
@@ -67,16 +69,21 @@ def parity_code(checks: Any, log_odds: Float[ArrayLike, " bits"]) -> CompactGrap
     """The words of bits that have an even number of ones under each row of `checks`.
 
     `checks` is a dense or sparse matrix of zeros and ones. A word's log weight is the sum of the
-    `log_odds` of its ones. A check costs belief propagation its number of bits.
+    `log_odds` of its ones, leaving out those of +inf, which must be one.
+    A check costs belief propagation its number of bits.
     """
     matrix: Any = sparse.csr_array(checks, copy=True)
-    fields = _scaled(log_odds, np.array([0.0, 1.0]))
+    odds = as_floats(log_odds)
     matrix.eliminate_zeros()
-    if matrix.ndim != 2 or (matrix.data != 1).any() or fields.shape[:-1] != matrix.shape[1:]:
-        raise ModelError(
-            "checks needs zeros and ones in a column for each bit, but its shape is "
-            f"{matrix.shape}, and that of log_odds {fields.shape[:-1]}"
-        )
+    if matrix.ndim != 2 or odds.shape != matrix.shape[1:]:
+        raise ModelError(f"checks {matrix.shape} needs a column for each of log_odds {odds.shape}")
+    if (matrix.data != 1).any():
+        raise ModelError(f"checks must hold zeros and ones, not {matrix.data[matrix.data != 1][0]}")
+    numpy: Any = np if isinstance(odds, np.ndarray) else jnp
+    is_one = (odds == np.inf)[:, None]
+    fields = numpy.where(
+        is_one, np.array([[-np.inf, 0]]), numpy.stack([numpy.zeros_like(odds), odds], 1)
+    )
     lengths = np.diff(matrix.indptr)
     groups = [
         (matrix[lengths == length].indices.reshape(-1, length), [0, -np.inf], "odd")
@@ -107,7 +114,10 @@ def _pairwise(lattice: Lattice, fields: Any, coupling: Any, table: np.ndarray) -
         if len(sites) > 1 and sites != lattice:
             raise ModelError(f"the grid has the shape {lattice}, but its fields have {sites}")
     else:
-        edges = np.asarray(lattice)
+        if (edges := np.asarray(lattice)).shape[1:] != (2,):
+            raise ModelError(
+                f"a lattice is a tuple of sides, or edges [E, 2], not of shape {edges.shape}"
+            )
         count = math.prod(sites) if sites else int(edges.max(initial=0)) + 1
     if sites and math.prod(sites) != count:
         raise ModelError(f"there are {count:,} variables, but fields for {math.prod(sites):,}")

@@ -137,8 +137,7 @@ class Structured(Conditional):
         )
 
     def at_point(self, belief: Tilted, value: Array) -> Tilted:
-        owners = self.domain.owners
-        own = np.arange(len(owners)) - self.domain.starts[owners]
+        owners, own = self.domain.owners, self.domain.steps
         return Tilted(belief.soft, (value[..., owners] == own).astype(float), value.astype(float))
 
     def shown(self, belief: Tilted) -> Any:

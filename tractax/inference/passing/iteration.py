@@ -22,7 +22,7 @@ class Iteration(Approximation):
     """
 
     iterations: int = 100
-    tolerance: float = dataclasses.field(default=1e-5, kw_only=True)
+    tolerance = 1e-5  # each method makes it a field, in its own place
     _holds: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:

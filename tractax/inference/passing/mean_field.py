@@ -55,6 +55,7 @@ class MeanField(Iteration):
     """
 
     iterations: int = 200
+    tolerance: float = 1e-5
     blocks: Blocks = dataclasses.field(default=None, repr=False)
     _questions = ("marginals", "log_partition")
     _advice = "raise iterations=, or if the bound is -inf, put the zeros inside blocks="
@@ -189,7 +190,7 @@ def _by_block(given: tuple, state: tuple) -> tuple[tuple, Array]:
     probs, shares, entropy = start, list(shares), 0
     for number, part in enumerate(parts):
         others = math.prod(shares[:number] + shares[number + 1 :], start=jnp.ones_like(logs))
-        natural = part.averaged(logs, others), take(fields, part.states)
+        natural = part.averaged(logs, others, fields), take(fields, part.states)
         log_z, means = jax.value_and_grad(partial(_log_partition, part))(natural)
         entropy += log_z - sum(map(_expected, means, natural, strict=True))
         shares[number] = take(jnp.append(means[0], 1), part.cells)

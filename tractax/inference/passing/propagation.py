@@ -103,7 +103,10 @@ class BeliefPropagation(Iteration):
         messages, converged = self._settled(problem, maximises=False)
         beliefs = problem.beliefs(messages)
         probs = problem.flattened(list(map(shares_of, beliefs)))[: len(row.fields)]
-        log_z = _log_partition(problem, messages, plan.cover if self._bounds else None)
+        # The bound is a maximum over states that tie, so with messages held it has no gradient.
+        log_z = _log_partition(
+            problem, messages, plan.cover if self._bounds and not self._holds else None
+        )
         return refuted(Marginals(row.domain, probs, log_z, converged), _has_no_state(beliefs))
 
     def _most_probable(self, plan: Plan, row: Row) -> Guess:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tractax.core.arrays import of_runs, take
+from tractax.core.arrays import of_runs, over_runs, small, take
 from tractax.core.errors import QueryError, require_count
 from tractax.core.optional import needed
 from tractax.core.results import Marginals
@@ -173,18 +173,13 @@ class Chains(Approximation):
         )
 
 
-def drawn_alone(
-    key: PRNGKeyArray, domain: Domain, logs: Array, count: int
+def uniform_states(
+    key: PRNGKeyArray, domain: Domain, fields: Array, count: int
 ) -> Int[Array, "V count"]:
-    """Each variable by its own log weights, as the state whose Gumbel noise lifts it highest."""
-    noisy = logs[:, None] + jax.random.gumbel(key, (len(logs), count), logs.dtype)
-    is_top = noisy == take(of_runs(noisy, domain.cardinalities, largest=True), domain.owners)
-    steps = np.arange(domain.state_count) - domain.starts[domain.owners]
-    return of_runs(is_top * steps[:, None].astype(np.int32), domain.cardinalities, largest=True)
-
-
-def uniform_states(key: PRNGKeyArray, domain: Domain, fields: Array, count: int) -> Array:
-    return drawn_alone(key, domain, jnp.where(fields == -jnp.inf, fields, 0), count)
+    """Each variable takes, among the states that its field allows, the one with the most noise."""
+    noise = jnp.where(fields[:, None] > -jnp.inf, jax.random.uniform(key, (len(fields), count)), -1)
+    is_top = noise == over_runs(of_runs(noise, sizes := domain.cardinalities, largest=True), sizes)
+    return of_runs(is_top * small(domain.steps)[:, None], sizes, largest=True)
 
 
 def _diagnosed(halves: Array, squares: Array, length: int) -> tuple[Array, Array, Array]:

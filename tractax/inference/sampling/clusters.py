@@ -34,7 +34,7 @@ class SwendsenWang(Chains):
 
     def _plan(self, graph: GraphicalModel) -> Plan:
         plan, sizes = super()._plan(graph), graph.domain.cardinalities
-        if (sizes != sizes[0]).any() or {len(own.scopes) for own in plan.lookups} != {2}:
+        if (sizes != sizes[0]).any() or any(len(own.scopes) > 2 for own in plan.lookups):
             raise QueryError(f"{_NEEDS}: variables of one size, with factors on pairs")
         is_concrete = is_known(graph.parameters) and is_known(jnp.zeros(()))  # not inside a jit
         if is_concrete and not _decomposed(plan.lookups, unobserved(graph))[-1]:
@@ -74,15 +74,22 @@ def _decomposed(
         small(np.indices((width, width)).reshape(2, 1, -1)),
         np.eye(width, dtype=bool)[None],
     )
-    tables = jnp.concatenate([take(row.entries, own.cells(pairs)) for own in lookups])
+    tables = jnp.concatenate(
+        [
+            jnp.zeros((0, width**2), row.entries.dtype),
+            *(take(row.entries, own.cells(pairs)) for own in lookups),
+        ]
+    )
     is_finite, tables = (tables > -jnp.inf).all(), finite(tables).reshape(-1, width, width)
-    edges = jnp.concatenate([own.scopes for own in lookups], axis=1)
-    coupling = tables.mean((1, 2), where=same) - tables.mean((1, 2), where=~same)
+    edges = jnp.hstack([np.zeros((2, 0), np.int32), *(own.scopes for own in lookups)])
+    coupling = tables.mean((1, 2), where=same) - (tables * ~same).sum((1, 2)) / max(
+        1, width**2 - width
+    )
     rest = tables - coupling[:, None, None] * same
     first, second = rest.mean(axis=2), rest.mean(axis=1) - rest.mean((1, 2))[:, None]
     error = abs(rest - first[:, :, None] - second[:, None]).max((1, 2))
     rounding = 64 * jnp.finfo(error.dtype).eps * abs(tables).max((1, 2))
-    fits = (error <= rounding) & ((coupling >= -rounding) | (width == 2))
+    fits = (error <= rounding) & ((coupling >= -rounding) | (width <= 2))
     fields = row.fields.reshape(-1, width).at[edges].add(jnp.stack([first, second]))
     return edges, coupling, fields, is_finite & fits.all()
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,6 @@ from tractax.circuits import queries
 from tractax.core.arrays import stored, take
 from tractax.core.errors import require_count
 from tractax.core.reductions import finite
-from tractax.graphs.cells import factor_values
 from tractax.graphs.model import GraphicalModel
 from tractax.inference.approximation import Row, indicators
 from tractax.inference.partition import Blocks, Partition, checked_blocks, partition_of
@@ -40,27 +41,28 @@ class Gibbs(Chains):
         object.__setattr__(self, "blocks", checked_blocks(self.blocks))
 
     def _plan(self, graph: GraphicalModel) -> Plan:
-        own = partition_of(graph, self.blocks)
-        if own is None and graph.skeleton.structure.has_zeros.any():
-            own = layout_of(graph.skeleton)
-        return super()._plan(graph)._replace(own=own)
+        layout = layout_of(graph.skeleton) if graph.skeleton.structure.has_zeros.any() else None
+        return super()._plan(graph)._replace(own=(partition_of(graph, self.blocks), layout))
 
     def _kernel(self, plan: Plan, row: Row) -> Kernel:
-        if not isinstance(plan.own, Partition):
+        if (partition := plan.own[0]) is None:
             return sweeper(plan.shelves, row.entries, row.fields)
 
         def sweep(key: PRNGKeyArray, states: Placed) -> Placed:
             given = jax.random.split(key, self.chains), plan.shelves.in_order(states).T
-            return plan.shelves.placed(jax.lax.map(lambda x: _by_block(plan.own, row, *x), given).T)
+            return plan.shelves.placed(
+                jax.lax.map(lambda x: _by_block(partition, row, *x), given).T
+            )
 
         return sweep
 
     def _is_sound(self, plan: Plan, row: Row, probs: Array, last: Placed) -> Bool[Array, ""]:
         """Chains may all be stuck together: zeros bar a state that nothing shows impossible."""
-        if plan.own is None or isinstance(plan.own, Partition):
-            return jnp.array(True)
-        is_barred = conditionals(plan.shelves, row.entries, row.fields, last).max(1) < -PENALTY / 2
-        return ~(is_barred & (probs == 0) & possible_states(plan.own, row)).any()
+        partition, layout = plan.own
+        entries = row.entries if partition is None else partition.between(row.entries)
+        is_barred = conditionals(plan.shelves, entries, row.fields, last).max(1) < -PENALTY / 2
+        is_possible = row.fields > -jnp.inf if layout is None else possible_states(layout, row)
+        return ~(is_barred & (probs == 0) & is_possible).any()
 
 
 def _by_block(partition: Partition, row: Row, key: PRNGKeyArray, state: Array) -> Array:
@@ -68,25 +70,35 @@ def _by_block(partition: Partition, row: Row, key: PRNGKeyArray, state: Array) -
     for number, part in enumerate(parts):
         probs = indicators(row.domain, state[:, None])[:, 0].astype(logs.dtype)
         others = (own.shares(probs) for own in parts if own is not part)
-        tables = part.averaged(logs, math.prod(others, start=jnp.ones_like(logs)))
+        tables = part.averaged(logs, math.prod(others, start=jnp.ones_like(logs)), row.fields)
         circuit, evidence = part.circuit(tables, take(row.fields, part.states))
         own, _ = queries.sample(jax.random.fold_in(key, number), circuit, evidence, ())
         state = state.at[part.variables].set(own)
     return state
 
 
-def tempered(entries: Array, coldness: Array) -> Float[Array, " entries"]:
-    """From no factor at zero to all at one. Zeros fade in too, so that warm chains cross them."""
-    faded = coldness * finite(entries).min(initial=0) + 4 * jnp.log1p(-coldness)
-    return stored(penalised(jnp.where(entries == -jnp.inf, faded, coldness * entries)))
+def tempered(row: Row, coldness: Array) -> tuple[Float[Array, " entries"], Float[Array, " states"]]:
+    """From uniform at zero to the model at one.
+
+    The zeros between variables fade in too, so that warm chains cross them.
+    """
+    faded = coldness * finite(row.entries).min(initial=0) + 4 * jnp.log1p(-coldness)
+    entries = penalised(jnp.where(row.entries == -jnp.inf, faded, coldness * row.entries))
+    return stored(entries), jnp.where(row.fields == -jnp.inf, -jnp.inf, coldness * row.fields)
+
+
+def gain(plan: Plan, row: Row, old: Sequence, new: Sequence, states: Placed) -> Float[Array, " chains"]:
+    """How much each chain's log weight rises, from one result of `tempered` to another."""
+    change = row._replace(entries=stored(new[0] - old[0]), fields=finite(new[1]) - finite(old[1]))
+    return change.terms(plan.lookups, plan.shelves.in_order(states)).sum(axis=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class ParallelTempering(Chains):
     """Gibbs sampling with a ladder of warmer copies of each chain, whose neighbours swap states.
 
-    The factors on several variables are scaled by evenly spaced numbers from one down to zero, and
-    their zeros soften. A sweep costs about twice Gibbs's for each temperature.
+    The log potentials are scaled by evenly spaced numbers from one down to zero, and
+    the zeros soften. A sweep costs about twice Gibbs's for each temperature.
 
     Attributes:
         temperatures: The rungs. Swaps need about the square root of the number of variables.
@@ -105,19 +117,18 @@ class ParallelTempering(Chains):
     def _kernel(self, plan: Plan, row: Row) -> Kernel:
         count, shelves = self.temperatures, plan.shelves
         ladder = jnp.linspace(1, 0, count, dtype=row.entries.dtype)
-        entries = jax.vmap(tempered, (None, 0))(row.entries, ladder)
+        tables = jax.vmap(partial(tempered, row))(ladder)
+        colder, warmer = ([own[part] for own in tables] for part in (slice(-1), slice(1, None)))
+        gains = partial(jax.vmap(partial(gain, plan, row)), colder, warmer)
 
-        def gibbs(entries: Array, key: PRNGKeyArray, states: Placed) -> Placed:
-            return sweeper(shelves, entries, row.fields)(key, states)
-
-        def gain(change: Array, states: Placed) -> Array:
-            return factor_values(plan.lookups, change, shelves.in_order(states)).sum(axis=0)
+        def gibbs(tables: tuple, key: PRNGKeyArray, states: Placed) -> Placed:
+            return sweeper(shelves, *tables)(key, states)
 
         def sweep(key: PRNGKeyArray, states: Placed) -> Placed:
-            keys, changes = jax.random.split(key, count + 1), jnp.diff(entries, axis=0)
+            keys = jax.random.split(key, count + 1)
             rungs = states.reshape(-1, count, self.chains).swapaxes(0, 1)
-            rungs = jax.vmap(gibbs)(entries, keys[1:], rungs)
-            odds = jax.vmap(gain)(changes, rungs[:-1]) - jax.vmap(gain)(changes, rungs[1:])
+            rungs = jax.vmap(gibbs)(tables, keys[1:], rungs)
+            odds = gains(rungs[:-1]) - gains(rungs[1:])
             uniform = jax.random.uniform(keys[0], (count, self.chains), odds.dtype)
             is_turn = (np.arange(count - 1) % 2)[:, None] == (uniform[-1] < 0.5)
             swaps = (is_turn & (jnp.log(uniform[:-1]) < odds)).astype(np.int32)

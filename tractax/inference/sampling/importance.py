@@ -13,18 +13,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tractax.circuits import queries
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile
-from tractax.core.arrays import of_runs, over_runs, stored, take
+from tractax.core.arrays import of_runs, over_runs, take
 from tractax.core.errors import QueryError, require_count
 from tractax.core.evidence import Evidence
 from tractax.core.reductions import finite, log_sum, log_total, shares_of
 from tractax.core.results import Marginals
-from tractax.graphs.cells import factor_values, lookups_of
+from tractax.graphs.cells import lookups_of
 from tractax.graphs.model import GraphicalModel
 from tractax.graphs.network import BayesNet
 from tractax.inference.approximation import Approximation, Row, indicators
 from tractax.inference.sampling import ancestral
-from tractax.inference.sampling.chains import Plan, drawn_alone
-from tractax.inference.sampling.gibbs import tempered
+from tractax.inference.sampling.chains import Plan, uniform_states
+from tractax.inference.sampling.gibbs import gain, tempered
 from tractax.inference.sampling.sweeps import PENALTY, quick, shelves_of, sweeper
 
 _TILE_VALUES = 2**19
@@ -53,9 +53,6 @@ class _Weighting(Approximation):
     _kept: int = dataclasses.field(default=0, kw_only=True, repr=False)
     _questions = ("marginals", "log_partition", "sample")
     _is_random = True
-
-    def _keeping(self, draws: int) -> _Weighting:
-        return dataclasses.replace(self, _kept=draws)
 
     def _summed(
         self, row: Row, draw: Callable[[PRNGKeyArray], Draws], count: int, size: int
@@ -117,6 +114,9 @@ class ImportanceSampling(_Weighting):
     def _copies(self) -> int:
         return self.samples
 
+    def _keeping(self, draws: int) -> ImportanceSampling:
+        return dataclasses.replace(self, samples=max(self.samples, 10 * draws), _kept=draws)
+
     def _marginals(self, plan: Any, row: Row) -> WeightedMarginals:
         lookups, proposal = plan[0], lax.stop_gradient(plan[1])
         size = min(self.samples, max(32, min(2048, _TILE_VALUES // len(row.fields))))
@@ -154,7 +154,7 @@ class LikelihoodWeighting(ImportanceSampling):
 
 @dataclasses.dataclass(frozen=True)
 class AnnealedImportance(_Weighting):
-    """Chains start from the fields alone, and take a Gibbs sweep each time the factors grow.
+    """Chains start uniformly, and take a Gibbs sweep each time the log potentials grow.
 
     It estimates `log_partition` (Neal 2001), and its gradient is the weighted mean of the entries'
     indicators. A step costs about two sweeps.
@@ -174,29 +174,31 @@ class AnnealedImportance(_Weighting):
     def _copies(self) -> int:
         return self.chains
 
+    def _keeping(self, draws: int) -> AnnealedImportance:
+        return dataclasses.replace(self, chains=max(self.chains, draws), _kept=draws)
+
     def _marginals(self, plan: Plan, row: Row) -> WeightedMarginals:
-        entries, fields = lax.stop_gradient((row.entries, row.fields))
-        shelves, sizes = plan.shelves, row.domain.cardinalities
-        ladder = jnp.asarray(np.linspace(0, 1, self.steps + 1), entries.dtype)
+        held = row._replace(
+            entries=lax.stop_gradient(row.entries), fields=lax.stop_gradient(row.fields)
+        )
+        shelves, dtype = plan.shelves, row.fields.dtype
+        ladder = jnp.asarray(np.linspace(0, 1, self.steps + 1), dtype)
 
         def step(carried: tuple, given: tuple) -> tuple[tuple, Array]:
             (states, logs), (key, last, coldness) = carried, given
-            change = stored((own := tempered(entries, coldness)) - tempered(entries, last))
-            logs += factor_values(plan.lookups, change, shelves.in_order(states)).sum(axis=0)
+            logs += gain(plan, held, tempered(held, last), own := tempered(held, coldness), states)
             # The common part is summed apart, so that the weights keep their digits.
-            return (sweeper(shelves, own, fields)(key, states), logs - logs.max()), logs.max()
+            return (sweeper(shelves, *own)(key, states), logs - logs.max()), logs.max()
 
         def draw(key: PRNGKeyArray) -> Draws:
             keys = jax.random.split(key, self.steps + 1)
-            states = shelves.placed(drawn_alone(keys[0], row.domain, fields, self.chains))
-            start = states, jnp.zeros(self.chains, entries.dtype)
-            (states, logs), common = lax.scan(step, start, (keys[1:], ladder[:-1], ladder[1:]))
-            tops = finite(of_runs(fields, sizes, largest=True))
-            first = (tops + jnp.log(of_runs(jnp.exp(fields - over_runs(tops, sizes)), sizes))).sum()
-            logs += common.sum() + first
+            start = shelves.placed(uniform_states(keys[0], row.domain, held.fields, self.chains))
+            given = keys[1:], ladder[:-1], ladder[1:]
+            (states, logs), common = lax.scan(step, (start, jnp.zeros(self.chains, dtype)), given)
+            choices = of_runs((row.fields > -jnp.inf).astype(dtype), row.domain.cardinalities)
+            logs += common.sum() + jnp.log(choices).sum()
             own = finite(row.terms(plan.lookups, states := shelves.in_order(states)).sum(axis=0))
-            return states, jnp.where(logs < -PENALTY / 2, -jnp.inf, logs) + (
-                own - lax.stop_gradient(own)
-            )
+            logs = jnp.where(logs < -PENALTY / 2, -jnp.inf, logs)
+            return states, logs + (own - lax.stop_gradient(own))
 
         return self._summed(row, draw, self.chains, self.chains)

@@ -38,12 +38,12 @@ class MetropolisHastings(Chains):
         return jnp.asarray(found[0]).astype(np.int32), jnp.asarray(found[1])
 
     def _kernel(self, plan: Plan, row: Row) -> Kernel:
-        sizes = small(row.domain.cardinalities)[:, None]
+        sizes, seen = small(row.domain.cardinalities)[:, None], row.observed[:, None]
 
         def step(key: PRNGKeyArray, placed: Placed) -> Placed:
             keys, old = jax.random.split(key, self.chains + 1), plan.shelves.in_order(placed)
             new, log_ratio = jax.vmap(self._proposed, (0, 1), (1, 0))(keys[1:], old)
-            is_state = ((new >= 0) & (new < sizes)).all(axis=0)
+            is_state = ((new >= 0) & (new < sizes) & ((seen < 0) | (new == seen))).all(axis=0)
             # Term by term, so that the factors that stay as they were cancel exactly.
             after, before = (penalised(row.terms(plan.lookups, own)) for own in (new, old))
             gain = (after - before).sum(axis=0) + log_ratio

@@ -58,18 +58,24 @@ def _without_zeros(problem: Problem) -> Problem:
     structure = problem.skeleton.structure
     sizes = [np.abs(x[x > -np.inf]).max(initial=0) for x in (problem.entries, problem.fields)]
     cost = 1 + 2 * (sizes[0] * structure.factor_count + sizes[1] * len(structure.domain))
-    return Problem(problem.skeleton, problem.entries.clip(-cost), problem.fields.clip(-cost))
+    return Problem(problem.skeleton, problem.entries.clip(-cost), problem.fields, -cost)
 
 
 def _moved(problem: Problem, old: Indices, new: Indices) -> Indices:
     """The heaviest state that takes each variable from one of these two."""
     domain, options = problem.skeleton.structure.domain, np.stack([old, new], axis=1)
-    gains = np.diff(problem.fields[domain.starts[:-1, None] + options])[:, 0]
+    gains = np.diff(problem.fields[domain.starts[:-1, None] + options].clip(problem.zero))[:, 0]
     edges, bonds = [np.zeros((2, 0), int)], [np.zeros(0)]
     for own in lookups_of(problem.skeleton):
         first, second = options[own.scopes]
         tables = problem.entries[own.cells([first[:, [0, 0, 1, 1]], second[:, [0, 1, 0, 1]]])]
         neither, right, left, both = tables.T
+        # A zero may be made as costly as it takes.
+        excess, zero = (right + left - neither - both).clip(0), problem.zero
+        right, left = (
+            right - excess * (right <= zero),
+            left - excess * ((left <= zero) & (right > zero)),
+        )
         bond = (neither - right + both - left) / 2
         for edge in np.flatnonzero(bond < -_ROUNDING * abs(tables).max(axis=1))[:1]:
             raise QueryError(
@@ -92,6 +98,9 @@ def _least_cut(
     come, so the next can be in finer units, until the rest is lost in a double's rounding.
     """
     source, sink, sites = len(gains), len(gains) + 1, np.arange(len(gains))
+    # A gain past all its variable's bonds decides that variable, however large it is.
+    most = 1 + np.bincount(edges.ravel(), np.tile(bonds, 2), len(gains))
+    gains = gains.clip(-most, most)
     tails = np.concatenate([*edges, np.where(gains > 0, source, sites)])
     heads = np.concatenate([*edges[::-1], np.where(gains > 0, sites, sink)])
     room = sparse.csr_array(

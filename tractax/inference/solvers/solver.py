@@ -17,11 +17,12 @@ from tractax.inference.approximation import Approximation, Guess, lone_entries
 
 
 class Problem(NamedTuple):
-    """A `Row`, in NumPy and in doubles."""
+    """A `Row`, in NumPy and in doubles. `zero` is what stands for a zero in its tables."""
 
     skeleton: Skeleton
     entries: Float[np.ndarray, " entries"]
     fields: Float[np.ndarray, " states"]
+    zero: float = -np.inf
 
     def log_weight(self, state: Indices) -> float:
         own = self.fields[self.skeleton.structure.domain.starts[:-1] + state].sum()
@@ -31,9 +32,7 @@ class Problem(NamedTuple):
     def best_alone(self) -> Indices:
         """Each variable's best state by its own field."""
         domain = self.skeleton.structure.domain
-        return (np.lexsort((-self.fields, domain.owners)) - domain.starts[domain.owners])[
-            domain.starts[:-1]
-        ]
+        return domain.steps[np.lexsort((-self.fields, domain.owners))[domain.starts[:-1]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +50,11 @@ class Solver(Approximation):
         entries = np.append(np.asarray(weights, float), -np.inf)[structure.parameter_of]
         sources, targets = lone_entries(structure)
         own = np.bincount(targets, entries[sources], domain.state_count + 1)
-        steps, found = np.arange(domain.state_count) - domain.starts[domain.owners], []
+        found = []
         for index in np.ndindex(evidence.shape):
             seen, soft = np.asarray(evidence.states[index])[domain.owners], evidence.log_likelihood
             fields = own[:-1] + (0 if soft is None else np.asarray(soft[index], float))
-            fields = np.where((seen >= 0) & (seen != steps), -np.inf, fields)
+            fields = np.where((seen >= 0) & (seen != domain.steps), -np.inf, fields)
             problem = Problem(graph.skeleton, entries, fields)
             state, bound, is_over = np.zeros(len(domain), int), -np.inf, True
             if np.maximum.reduceat(fields, domain.starts[:-1]).min() + own[-1] > -np.inf:

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 lazy import optax
 
 from tractax.blocks.data import Batch
+from tractax.core.arrays import take
 from tractax.core.errors import QueryError, require_count
 from tractax.core.evidence import is_known
 from tractax.core.reductions import finite
@@ -25,29 +26,31 @@ from tractax.inference.variational.method import State
 from tractax.learning.method import EvidenceMethod
 from tractax.learning.symmetry import told_apart
 
-
-def _usual_optimiser() -> optax.GradientTransformation:
-    return optax.adam(lambda step: 0.05 / (1 + step / 200))
+_FILLING = 30
+"""Sweeps that fill gaps which share a factor. One is exact for those that do not."""
 
 
 class ContrastiveDivergence(EvidenceMethod):
     """Steps towards the entries that a batch uses, and away from those that Gibbs chains use.
 
-    Gaps, such as a Boltzmann machine's hidden units, are filled by sweeps with the rest held. A
-    step costs `2 * sweeps + 3` sweeps of the batch. `info.objective` is the log pseudo-likelihood
-    of the filled batch, times `rows` over its size if `rows` is known.
+    Gaps, such as a Boltzmann machine's hidden units, are filled by a sweep with the rest held; or
+    by 30, if two share a factor, which is too few only for strong couplings among many gaps. A step
+    costs those, and `sweeps + 3` more. `info.objective` is the log pseudo-likelihood of the filled
+    batch, times `rows` over its size if `rows` is known.
 
     Attributes:
-        optimiser: From Optax. By default Adam, with a rate of `0.05 / (1 + step / 200)`.
+        optimiser: From Optax. By default Adam, with a rate of `0.05 / (1 + step / 200)`, with 0.02
+            if the chains persist.
         sweeps: Of the chains in each step.
-        persistent: Whether the chains go on from the last step (Tieleman 2008), which tends to the
-            most likely parameters, or start from the batch (Hinton 2002), which is biased.
+        persistent: Whether the chains go on from the last step (Tieleman 2008), or start from the
+            batch (Hinton 2002). Persistent chains remove the bias of few sweeps if they mix, but
+            spoil the fit if they stick in some of several modes.
         chains: How many persist.
     """
 
     optimiser: Any = eqx.field(static=True, default=None)
-    sweeps: int = eqx.field(static=True, default=1)
-    persistent: bool = eqx.field(static=True, default=True)
+    sweeps: int = eqx.field(static=True, default=10)
+    persistent: bool = eqx.field(static=True, default=False)
     chains: int = eqx.field(static=True, default=128)
     rows: Any = None
     _swings: ClassVar[bool] = True
@@ -55,6 +58,11 @@ class ContrastiveDivergence(EvidenceMethod):
     def __check_init__(self) -> None:
         require_count(self.sweeps, "sweeps")
         require_count(self.chains, "chains")
+
+    @property
+    def _optimiser(self) -> optax.GradientTransformation:
+        rate = 0.02 if self.persistent else 0.05
+        return self.optimiser or optax.adam(lambda step: rate / (1 + step / 200))
 
     def _told(self, rows: int) -> Any:
         return self if self.rows is not None else dataclasses.replace(self, rows=float(rows))
@@ -78,8 +86,9 @@ class ContrastiveDivergence(EvidenceMethod):
             state = dataclasses.replace(state, model=model)
         given = jnp.asarray(batch.columns["states"])[np.arange(self.chains) % batch.rows]
         chains = _filled(state.key, unobserved(state.model), given.T)
-        optimiser = self.optimiser or _usual_optimiser()
-        return dataclasses.replace(state, memory=(optimiser.init(state.model.parameters), chains))
+        return dataclasses.replace(
+            state, memory=(self._optimiser.init(state.model.parameters), chains)
+        )
 
     def _next(self, state: State, batch: Batch) -> tuple[Any, Any, Array]:
         graph, (memory, chains), given = state.model, state.memory, batch.columns["states"].T
@@ -91,14 +100,16 @@ class ContrastiveDivergence(EvidenceMethod):
         keys = jax.random.split(jax.random.fold_in(quick(state.key), state.step), 3)
         sweep = sweeper(plan, row.entries, row.fields)
 
-        def swept(key: PRNGKeyArray, states: Array, is_held: Any = None) -> Array:
+        def swept(key: PRNGKeyArray, states: Array, count: Any, is_held: Any = None) -> Array:
             def turn(number: Array, states: Array) -> Array:
                 return sweep(jax.random.fold_in(key, number), states, is_held)
 
-            return plan.in_order(lax.fori_loop(0, self.sweeps, turn, plan.placed(states)))
+            return plan.in_order(lax.fori_loop(0, count, turn, plan.placed(states)))
 
-        seen = swept(keys[0], _filled(keys[1], row, given), plan.placed(given >= 0) > 0)
-        dreamt = swept(keys[2], chains if self.persistent else seen)
+        are_joined = sum((take(~(given >= 0), own.scopes).sum(axis=0) > 1).sum() for own in lookups)
+        filling = jnp.where(are_joined, max(_FILLING, self.sweeps), 1)
+        seen = swept(keys[0], _filled(keys[1], row, given), filling, plan.placed(given >= 0) > 0)
+        dreamt = swept(keys[2], chains if self.persistent else seen, self.sweeps)
         shares = batch.weights / jnp.where((total := batch.weights.sum()) > 0, total, 1)
 
         def loss(parameters: Array) -> Array:
@@ -106,7 +117,7 @@ class ContrastiveDivergence(EvidenceMethod):
             data, model = (finite(own.terms(lookups, x)).sum(axis=0) for x in (seen, dreamt))
             return (model.mean() if self.persistent else shares @ model) - shares @ data
 
-        optimiser, old = self.optimiser or _usual_optimiser(), graph.parameters
+        optimiser, old = self._optimiser, graph.parameters
         updates, memory = optimiser.update(jax.grad(loss)(old), memory, old)
         new = jnp.where(graph._held(list(state.free)), old, old + updates)
         logs = conditionals(plan, row.entries, row.fields, plan.placed(seen))

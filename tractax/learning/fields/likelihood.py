@@ -183,8 +183,12 @@ def fit_field(
     graph: GraphicalModel, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
 ) -> Fit:
     fixed: Any = [options.fixed] if isinstance(options.fixed, int | str) else list(options.fixed)
+    is_array = isinstance(data, np.ndarray | jax.Array) and not is_traced(data)
+    if is_array and np.unique(np.asarray(data)).tolist() == [-1, 1]:
+        raise EvidenceError("the data is all -1 and 1, but -1 is a gap; for spins, pass data > 0")
     if isinstance(method, ContrastiveDivergence):
-        return driver.fit(graph, data, key, method, dataclasses.replace(options, fixed=fixed))
+        options = dataclasses.replace(options, fixed=fixed, passes=options.passes or 300)
+        return driver.fit(graph, data, key, method, options)
     if not isinstance(method := method or MaximumLikelihood(), MaximumLikelihood):
         raise QueryError(
             "a factor graph is fitted by MaximumLikelihood, PseudoLikelihood or "
@@ -242,7 +246,9 @@ def fit_field(
             },
         )
         logs[free] = signs @ found.x.reshape(len(signs), -1)
-        converged = bool(found.success and objective(logs)[2])
+        # A line search stalls at the noise of approximate inference.
+        is_level = method.inference and abs(found.jac).max() <= 100 * method.inference.tolerance
+        converged = bool((found.success or is_level) and objective(logs)[2])
     model = dataclasses.replace(graph, parameters=jnp.asarray(logs, graph.parameters.dtype))
     return Fit(model, jnp.array(history or [-found.fun]) * rows, jnp.array(converged))
 
