@@ -11,6 +11,7 @@ from tractax import (
     models,
     plot,
     semirings,
+    sequences,
 )
 from tractax.circuits.circuit import Circuit
 from tractax.circuits.compile import compile, cost
@@ -119,6 +120,7 @@ __all__ = [
     "sample",
     "save",
     "semirings",
+    "sequences",
     "to_frame",
     "unconstrain",
 ]

@@ -2,6 +2,7 @@
 
 from tractax.blocks.algebra.expressions import expression as constant
 from tractax.blocks.algebra.probabilities import outer, sparse, sticks
+from tractax.blocks.chains import LinearChain, MarkovChain, Readout
 from tractax.blocks.declare import Estimated, Global, Input, Local, Observed
 from tractax.blocks.factors.admixture import Admixture
 from tractax.blocks.factors.terms import Nonconjugate, Term
@@ -13,10 +14,13 @@ __all__ = [
     "Estimated",
     "Global",
     "Input",
+    "LinearChain",
     "Local",
+    "MarkovChain",
     "Model",
     "Nonconjugate",
     "Observed",
+    "Readout",
     "Term",
     "constant",
     "outer",

@@ -102,6 +102,10 @@ class Model(eqx.Module):
     def _columns(self, data: Any) -> Columns:
         return read_columns(data, *self._names(), self._labels_in(data))
 
+    def _facing(self, batch: Batch) -> Self:
+        """With local blocks of the shapes of these rows, if those may differ from the fit's."""
+        return self
+
     def _method(self) -> Any:
         """The default for `tx.fit`, if that is not coordinate ascent."""
 

@@ -234,6 +234,12 @@ class Distribution(eqx.Module):
         return QueryError(f"{self._name} does not define {what}; that is the method {method}")
 
 
+def unchecked[D: Distribution](kind: type[D], *parameters: Array) -> D:
+    """A result that may be at the edge of its family, such as a normal with no variance."""
+    vars(member := object.__new__(kind)).update(zip(kind._declared(), parameters, strict=True))
+    return member
+
+
 def _moment(distribution: Distribution, method: str) -> Value:
     return shaped_like_draws(
         distribution, getattr(distribution, method)(), distribution.batch_shape

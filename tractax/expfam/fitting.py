@@ -99,7 +99,7 @@ def fit[F: Family](family: F, data: Any, weights: Any, fixed: str | Iterable[str
     if not all(part.size for part in jax.tree.leaves(x)):
         raise EvidenceError("there are no values to fit")
     weights = read_weights(weights, jax.tree.leaves(family)[0].dtype)
-    result, outside = _fit(family, x, weights, partly, fixed.difference(family._known()))
+    result, outside = best_member(family, x, weights, partly, fixed.difference(family._known()))
     refuse_outside(type(family), x, outside)
     for index in result.model._invalid():
         for row in first_of(np.asarray(family.log_base_measure(x)) == np.inf):
@@ -116,7 +116,7 @@ def fit[F: Family](family: F, data: Any, weights: Any, fixed: str | Iterable[str
 
 
 @partial(compiled, static_argnums=(3, 4))
-def _fit(
+def best_member(
     family: Any, x: Value, weights: Floats | None, partly: bool, fixed: frozenset[str]
 ) -> tuple[Fit, Bool[Array, "..."]]:
     batch = family._free_shape()

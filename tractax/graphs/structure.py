@@ -173,10 +173,9 @@ def assemble(domain: Domain, groups: Sequence[Factors], support: Support) -> Par
     return structure, _joined(values, jnp.result_type(float)) if known else jnp.concatenate(values)
 
 
-def replace_factors(old: Part, factors: Sequence[int], new: Part) -> tuple[Structure, Array]:
-    """`old` with the factors of `new` in place of `factors`."""
-    (first, first_values), (second, second_values) = old, new
-    both = Structure(
+def joined(first: Structure, second: Structure) -> Structure:
+    """The factors of both, in the domain of the first."""
+    return Structure(
         first.domain,
         starts_of(np.concatenate([first.arities, second.arities])),
         np.concatenate([first.scope_variables, second.scope_variables]),
@@ -184,9 +183,14 @@ def replace_factors(old: Part, factors: Sequence[int], new: Part) -> tuple[Struc
         np.concatenate([first.table_starts, second.table_starts[1:] + first.table_starts[-1]]),
         np.concatenate([first.support, second.support]),
     )
+
+
+def replace_factors(old: Part, factors: Sequence[int], new: Part) -> tuple[Structure, Array]:
+    """`old` with the factors of `new` in place of `factors`."""
+    (first, first_values), (second, second_values) = old, new
     chosen = np.arange(first.factor_count)
     chosen[list(factors)] = first.factor_count + np.arange(second.factor_count)
-    structure, kept = both.select(chosen)
+    structure, kept = joined(first, second).select(chosen)
     values = jnp.concatenate([first_values, jnp.asarray(second_values, first_values.dtype)])
     return structure, values[kept]
 

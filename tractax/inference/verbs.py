@@ -8,6 +8,7 @@ With `method=`, such as `tx.inference.BeliefPropagation()`, a graph of any width
 answer, at that method's cost. A method that draws at random needs `key=`.
 
 For a family, `evidence` is its values, which broadcast with its batch. Only NaN is a gap there.
+For a model of sequences it is `[..., steps]` or `[..., steps, D]`, or a list of sequences.
 """
 
 import math
@@ -49,6 +50,8 @@ from tractax.inference.lowering import (
 from tractax.inference.sampling import ancestral
 from tractax.inference.variational import queries as fitted
 from tractax.inference.variational.queries import LocalMarginals
+from tractax.sequences import verbs as sequences
+from tractax.sequences.model import BestPath, SequenceModel, StepMarginals
 
 MAX_JOINT_STATES = 2**20
 
@@ -57,7 +60,11 @@ Key = PRNGKeyArray | None
 
 
 def log_partition(
-    model: Model | Distribution, evidence: Any = None, *, method: Method = None, key: Key = None
+    model: Model | Distribution | SequenceModel,
+    evidence: Any = None,
+    *,
+    method: Method = None,
+    key: Key = None,
 ) -> Float[Array, "*batch"]:
     """The log of the total weight that agrees with each row: -inf if none does.
 
@@ -66,6 +73,8 @@ def log_partition(
     """
     if method is not None:
         return _approximated("log_partition", method, model, evidence, key).log_partition
+    if isinstance(model, SequenceModel):
+        return sequences.log_partition(model, evidence)
     if isinstance(model, Distribution):
         return families.log_partition(model, evidence)
     evidence = observed(model, evidence)
@@ -73,7 +82,7 @@ def log_partition(
 
 
 def log_prob(
-    model: Model | Distribution | blocks.Model,
+    model: Model | Distribution | blocks.Model | SequenceModel,
     evidence: Any = None,
     *,
     method: Method = None,
@@ -85,10 +94,15 @@ def log_prob(
     For a fitted mixture it is the posterior predictive.
     """
     if method is not None:
-        share = log_partition(model, evidence, method=method, key=key)  # pyright: ignore
+        share = _approximated("log_prob", method, model, evidence, key).log_partition
         if isinstance(model, BayesNet):
             return share
-        return share - log_partition(model, method=method, key=key)  # pyright: ignore
+        whole = _approximated("log_prob", method, model, None, key).log_partition
+        if is_known(whole) and whole == -np.inf:
+            raise QueryError(f"{method!r} finds no possible state to normalise by; try another")
+        return jnp.where(whole > -jnp.inf, share - whole, jnp.nan)
+    if isinstance(model, SequenceModel):
+        return sequences.log_prob(model, evidence)
     if isinstance(model, blocks.Model):
         return fitted.log_prob(model, evidence)
     if isinstance(model, Distribution):
@@ -112,9 +126,15 @@ def marginals(
 ) -> Marginals: ...
 @overload
 def marginals(model: blocks.Model, evidence: Any) -> LocalMarginals: ...
+@overload
+def marginals(model: SequenceModel, evidence: Any) -> StepMarginals: ...
 def marginals(
-    model: Model | blocks.Model, evidence: Any = None, *, method: Method = None, key: Key = None
-) -> Marginals | LocalMarginals:
+    model: Model | blocks.Model | SequenceModel,
+    evidence: Any = None,
+    *,
+    method: Method = None,
+    key: Key = None,
+) -> Marginals | LocalMarginals | StepMarginals:
     """The distribution of every variable given each row. Costs three units for all of them.
 
     For a model made of blocks, these are the mean-field posteriors of its local blocks.
@@ -125,6 +145,8 @@ def marginals(
     """
     if method is not None:
         return _approximated("marginals", method, model, evidence, key)
+    if isinstance(model, SequenceModel):
+        return sequences.marginals(model, evidence)
     if isinstance(model, blocks.Model):
         return fitted.marginals(model, evidence)
     evidence = observed(model, evidence)
@@ -160,13 +182,15 @@ def most_probable(
 ) -> MostProbable: ...
 @overload
 def most_probable(model: Distribution, evidence: Any = None) -> Mode: ...
+@overload
+def most_probable(model: SequenceModel, evidence: Any) -> BestPath: ...
 def most_probable(
-    model: Model | Distribution,
+    model: Model | Distribution | SequenceModel,
     evidence: Any = None,
     *,
     over: Names | None = None,
     method: Method = None,
-) -> MostProbable | Mode:
+) -> MostProbable | Mode | BestPath:
     """The heaviest joint state that agrees with each row. Costs one unit.
 
     On a circuit that is not deterministic it is the state of the heaviest term, and not `exact`.
@@ -182,9 +206,11 @@ def most_probable(
         if over is not None:
             raise QueryError("marginal MAP is exact only, so over= takes no method=")
         return _approximated("most_probable", method, model, evidence, None)
-    if isinstance(model, Distribution):
+    if isinstance(model, Distribution | SequenceModel):
         if over is not None:
-            raise QueryError("a family has no named variables, so it takes no over=")
+            raise QueryError(f"over= is for a graph or a circuit, not a {type(model).__name__}")
+        if isinstance(model, SequenceModel):
+            return sequences.most_probable(model, evidence)
         return families.most_probable(model, evidence)
     evidence = observed(model, evidence)
     everything = tuple(range(len(model.domain)))
@@ -201,7 +227,7 @@ def most_probable(
 
 def sample(
     key: PRNGKeyArray,
-    model: Model | Distribution | blocks.Model,
+    model: Model | Distribution | blocks.Model | SequenceModel,
     evidence: Any = None,
     *,
     shape: int | Sequence[int] = (),
@@ -214,7 +240,8 @@ def sample(
 
     A family's draws are `[*shape, *batch, *event]`, and fill the gaps of any values that are given.
     Those of a continuous one are differentiable in its parameters. A model made of blocks gives
-    rows of data, each from its own draw of the parameters.
+    rows of data, each from its own draw of the parameters. A model of sequences gives paths of its
+    hidden states.
 
     With a `method=` that samples, the draws are evenly spaced in its chains, or picked by weight
     among its own. They are then neither exact nor independent.
@@ -232,6 +259,8 @@ def sample(
         *batch, chains, kept, width = draws.shape
         draws = draws.swapaxes(-3, -2).reshape(*batch, chains * kept, width)[..., :count, :]
         return jnp.moveaxis(draws, -2, 0).reshape(*shape, *batch, width)
+    if isinstance(model, SequenceModel):
+        return sequences.sample(key, model, evidence, shape)
     if isinstance(model, blocks.Model):
         return fitted.sample(key, model, evidence, shape)
     if isinstance(model, Distribution):
@@ -267,6 +296,10 @@ def observed(model: Model, evidence: Any) -> Evidence:
         )
     if isinstance(model, blocks.Model):
         raise QueryError("a model made of blocks takes tx.log_prob, tx.marginals and tx.sample")
+    if isinstance(model, SequenceModel):
+        raise QueryError(f"this verb does not take a {type(model).__name__}; see tx.sequences")
+    if isinstance(evidence, Approximation):
+        raise QueryError(f"a method goes by name: method={evidence!r}")
     if not isinstance(model, Model):
         raise QueryError(
             f"the model must be a BayesNet, FactorGraph, Circuit or family, "
@@ -288,7 +321,7 @@ def _approximated(
     # A poor guess or bound may weigh nothing too, so only a blank answer proves that all states do.
     if question == "most_probable":
         require_possible(evidence, jnp.where(found.state[..., 0] < 0, found.log_weight, 0))
-    elif question != "log_partition":
+    elif not question.startswith("log"):
         require_possible(evidence, jnp.where(found.converged, found.log_partition, 0))
     return found
 

@@ -15,21 +15,26 @@ from tractax.core.observe import Likelihoods, observe
 from tractax.core.protocols import Discrete
 from tractax.core.variables import Domain
 from tractax.io.factors import uai
+from tractax.sequences.evidence import Sequential, read_sequences
 
 
 def evidence(
-    model: Discrete,
+    model: Discrete | Sequential,
     data: Any = None,
     *,
     likelihood: Likelihoods | None = None,
-    log_likelihood: Likelihoods | None = None,
-) -> Evidence:
+    log_likelihood: Any = None,
+    lengths: Any = None,
+    inputs: Any = None,
+) -> Any:
     """Match what is known to a model's variables, as arrays that `jit` and `vmap` can take.
 
     Names and values are matched by their text, never by position. The time is linear in the data.
 
     Args:
-        model: A network, factor graph or circuit.
+        model: A network, factor graph or circuit, which gives `Evidence`. Or a model of sequences,
+            which gives `Sequences`: its data is `[..., steps, *value]`, a table with a row for each
+            step, or a list of those, and its `log_likelihood` is `[..., steps, K]`.
         data: One of:
             a dict from a variable to a state, a set of allowed states, or an array of states;
                 or, for a numeric variable, to a number, an array or a `tx.Interval`;
@@ -43,11 +48,20 @@ def evidence(
             multiplies the weight of every joint state. It may be traced. A dict, a series or a
             table is matched to the states by its labels.
         log_likelihood: The same in logarithms.
+        lengths: For sequences, how many steps of each are not padding.
+        inputs: For sequences, what is known at each step: controls, or a random field's features.
 
     Raises:
         EvidenceError: Naming the column, the row, the value and the states that it could be.
     """
+    if isinstance(model, Sequential):
+        others = {"likelihood": likelihood, "log_likelihood": log_likelihood, "inputs": inputs}
+        return read_sequences(
+            model, data.copy() if isinstance(data, np.ndarray) else data, lengths, **others
+        )
     domain = _domain(model)
+    if lengths is not None or inputs is not None:
+        raise EvidenceError("lengths= and inputs= are for a model of sequences")
     if isinstance(data, str | os.PathLike):
         data = _read(Path(data), domain)
     elif isinstance(data, np.ndarray):

@@ -20,6 +20,7 @@ from tractax.core.evidence import Evidence
 from tractax.core.frames import is_frame, is_series
 from tractax.inference.variational.seeding import GOLDEN
 from tractax.learning.subjects import Subject, subject_of
+from tractax.sequences.evidence import Sequences
 
 
 class Numbered(NamedTuple):
@@ -127,7 +128,7 @@ def count_of(rows: int, size: int) -> int:
 
 def _is_table(data: Any) -> bool:
     return (
-        isinstance(data, Mapping | Batch | Evidence)
+        isinstance(data, Mapping | Batch | Evidence | Sequences)
         or is_frame(data)
         or scipy.sparse.issparse(data)
     )

@@ -16,6 +16,8 @@ from tractax.learning.circuits.methods import FlowEM
 from tractax.learning.method import EvidenceMethod
 from tractax.learning.networks.methods import TableEM
 from tractax.learning.networks.scores import K2, read_prior
+from tractax.learning.sequences import SequenceEM
+from tractax.sequences.model import SequenceModel
 
 
 class EM(Method):
@@ -53,6 +55,10 @@ class EM(Method):
     def _for(self, model: Any) -> EvidenceMethod | None:
         if isinstance(model, BayesNet):
             return self._for_networks()
+        if isinstance(model, SequenceModel):
+            if self.pseudocount is not None or self.prior or self.restarts:
+                raise QueryError("EM takes no settings here; for priors, see tx.models.BayesianHMM")
+            return SequenceEM()
         return self._for_circuits() if isinstance(model, Circuit) else None
 
     def _for_circuits(self) -> FlowEM:

@@ -32,17 +32,21 @@ from tractax.learning.circuits.methods import (
     require_own_weights,
 )
 from tractax.learning.em import EM
+from tractax.learning.fields.conditional import fit_chain
 from tractax.learning.fields.likelihood import MaximumLikelihood, fit_field
 from tractax.learning.method import EvidenceMethod
 from tractax.learning.networks.parameters import fit_network
 from tractax.learning.subjects import EvidenceRows, evidence_of
 from tractax.learning.tables.table import require_counts
+from tractax.sequences.crf import ChainCRF
+from tractax.sequences.evidence import Sequential, read_sequences
+from tractax.sequences.model import SequenceModel
 
 _FEW_ROWS = 1024
 """Up to this many, a layered circuit's EM takes all the rows at each step by default."""
 
 
-def fit[Model: Family | blocks.Model | Circuit | GraphicalModel](
+def fit[Model: Family | blocks.Model | Circuit | GraphicalModel | SequenceModel](
     model: Model,
     data: Any,
     *,
@@ -91,7 +95,8 @@ def fit[Model: Family | blocks.Model | Circuit | GraphicalModel](
         weights: How many times each row counts. For a family their axes match the first axes of
             the log probabilities: `[N]`, or `[N, K]` for a batch of `K`.
         batch_size: The most rows in a step of `SVI` (512, or 256 documents) or `Memoised`.
-        passes: The most passes over the data: 100 in batches, and otherwise 1,000 steps.
+        passes: The most passes over the data: 100 in batches, 300 for `ContrastiveDivergence`, and
+            otherwise 1,000 steps.
         tolerance: The fit has converged when two passes running gain less than this many nats for
             each number or word of the data: 1e-6, or 1e-4 for `SVI`. An optimiser has
             fifteen passes to gain that. Zero turns the rule off.
@@ -111,6 +116,8 @@ def fit[Model: Family | blocks.Model | Circuit | GraphicalModel](
         Circuit: _fit_circuit,
         BayesNet: fit_network,
         GraphicalModel: fit_field,
+        ChainCRF: fit_chain,
+        SequenceModel: _fit_sequences,
     }
     for own in (own for kind, own in kinds.items() if isinstance(model, kind)):
         return own(model, data, jax.random.key(0) if key is None else key, method, options)
@@ -138,7 +145,28 @@ def _fit_blocks(
     method = (model._method() or CoordinateAscent()) if method is None else method
     if not isinstance(method, Method):
         raise QueryError(f"method must be such as tx.inference.SVI(), not {method!r}")
-    return driver.fit(model, data, key, method, options)
+    return driver.fit(model, _gathered(model, data), key, method, options)
+
+
+def _fit_sequences(
+    model: Any, data: Any, key: PRNGKeyArray, method: Any, options: driver.Options
+) -> Fit:
+    usual = model._method() or EM()
+    method = method or usual
+    if isinstance(method, EM) and isinstance(usual, EM):
+        method = method._for(model)
+    elif type(method) is not type(usual):
+        raise QueryError(
+            f"a {type(model).__name__} is fitted by {type(usual).__name__}, not by "
+            f"{method!r}; tx.models.BayesianHMM and SwitchingLDS take the methods for blocks"
+        )
+    return driver.fit(model, _gathered(model, data), key, method, options)
+
+
+def _gathered(model: Any, data: Any) -> Any:
+    """For a model of sequences, a list is the data itself and not a stream."""
+    is_listed = isinstance(model, Sequential) and isinstance(data, list | tuple)
+    return read_sequences(model, data) if is_listed else data
 
 
 def _fit_circuit(

@@ -1,4 +1,4 @@
-"""What the fitting methods of circuits and of networks share: their rows are evidence."""
+"""What the fitting methods of circuits, graphs and sequences share: their rows are evidence."""
 
 import abc
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from tractax.blocks.data import Batch
 from tractax.core.evidence import is_known
 from tractax.expfam.distribution import compiled
 from tractax.inference.variational.method import Info, State
-from tractax.learning.subjects import EvidenceRows
+from tractax.learning.subjects import subject_of
 
 
 class EvidenceMethod(eqx.Module):
@@ -31,11 +31,11 @@ class EvidenceMethod(eqx.Module):
 
         `fixed` names variables of a network, or a circuit's "weights" or "densities".
         """
-        return self._begun(key, model, EvidenceRows(model).read(batch), fixed)
+        return self._begun(key, model, subject_of(model, batch).read(batch), fixed)
 
     def step(self, state: State, batch: Any) -> tuple[State, Info]:
         """One update from these rows, which are evidence in any form."""
-        subject = EvidenceRows(state.model)
+        subject = subject_of(state.model, batch)
         following, info = self._advanced(state, rows := subject.read(batch))
         if is_known(info.objective) and not np.isfinite(float(info.objective)):
             subject.explain(state.model, rows)

@@ -20,6 +20,7 @@ from tractax.inference.variational.faults import explain, refuse_data
 from tractax.inference.variational.queries import row_scores
 from tractax.inference.verbs import log_prob
 from tractax.learning.tables.table import rows_in_table
+from tractax.sequences.evidence import Sequences, Sequential, columns_of_sequences, read_sequences
 
 _DIVERGED = "the circuit's parameters are not finite; an optimiser's steps may be too long"
 
@@ -57,8 +58,10 @@ class Subject(abc.ABC):
         return False
 
 
-def subject_of(model: blocks.Model | Model, first: Any) -> Subject:
-    return EvidenceRows(model) if isinstance(model, Model) else Blocks(model._meeting(first))
+def subject_of(model: Any, first: Any) -> Subject:
+    if isinstance(model, blocks.Model):
+        return Blocks(model._meeting(first))
+    return SequenceRows(model) if isinstance(model, Sequential) else EvidenceRows(model)
 
 
 class Blocks(Subject):
@@ -87,15 +90,56 @@ class Blocks(Subject):
         if not normal or any(block.child.local for block in normal):
             return False
         paths = [[model.beliefs[block.name].family for model in models] for block in normal]
-        first, second = np.hstack(
-            [
-                np.diff([np.ravel(x.loc) for x in path], axis=0)
-                / np.sqrt(np.ravel(path[-1].variance))
-                for path in paths
-            ]
+        changes = [
+            np.diff([np.ravel(x.loc) for x in path], axis=0) / np.sqrt(np.ravel(path[-1].variance))
+            for path in paths
+        ]
+        return _has_further_to_go(np.hstack(changes), 1)
+
+
+def _has_further_to_go(changes: Float[np.ndarray, "2 entries"], distance: float) -> bool:
+    """By the rest of a geometric series."""
+    first, second = changes
+    ratio = first @ second / (first @ first) if first.any() else 0
+    return abs(second).max() * ratio > distance * max(1 - ratio, 1e-4)
+
+
+class SequenceRows(Subject):
+    """A row is a sequence."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.counted = model, []
+
+    def columns(self, data: Any) -> Columns:
+        found = read_sequences(self.model, data)
+        self.model._check(found)
+        return columns_of_sequences(found)
+
+    def score(self, model: Any, batch: Batch) -> float:
+        scores = np.asarray(model._scores(sequences_of(batch)), float)
+        return float(scores[np.isfinite(scores)].sum())
+
+    def explain(self, before: Any, batch: Batch, after: Any = None, numbers: Any = None) -> None:
+        for row in np.flatnonzero(np.asarray(before._scores(sequences_of(batch))) == -np.inf)[:1]:
+            raise ImpossibleEvidence(
+                f"sequence {row if numbers is None else numbers[row]} has probability zero in this "
+                "model; a value may be outside the support, and a gap is NaN"
+            )
+        raise ModelError(
+            "the fit has diverged: a variance may have shrunk to zero, or a step be too long"
         )
-        ratio = first @ second / (first @ first) if first.any() else 0
-        return abs(second).max() * ratio > max(1 - ratio, 1e-4)  # the rest of a geometric series
+
+    def creeps(self, *models: Any) -> bool:
+        """Until the parameters are within a thousandth of their size of where they are heading."""
+        if not getattr(self.model, "_creeps", False):
+            return False
+        paths = jax.tree.leaves(jax.tree.map(lambda *x: np.array(x, float).reshape(3, -1), *models))
+        changes = [np.diff(path, axis=0) / (abs(path).max() or 1) for path in paths]
+        return _has_further_to_go(np.hstack(changes), 1e-3)
+
+
+def sequences_of(batch: Batch) -> Sequences:
+    return Sequences(**batch.columns)
 
 
 class EvidenceRows(Subject):

@@ -62,7 +62,7 @@ class FactorAnalysis(Recipe):
         centre += jnp.nan_to_num(jnp.nanmean(x - centre, axis=0))
         variance = jnp.nanmean((x - centre) ** 2, axis=None if self._shares_noise else 0)
         variance = jnp.where(variance > 0, variance, 1)
-        first, left = _principal(jnp.where(x == x, x - centre, 0) / jnp.sqrt(variance), self.count)
+        first, left = principal(jnp.where(x == x, x - centre, 0) / jnp.sqrt(variance), self.count)
         scale = jnp.sqrt(jnp.broadcast_to(variance, centre.shape))
 
         spread = scale[:, None, None] ** 2 * units
@@ -89,7 +89,7 @@ class PPCA(FactorAnalysis):
     _shares_noise: ClassVar[bool] = True
 
 
-def _principal(
+def principal(
     x: Float[Array, "rows D"], count: int
 ) -> tuple[Float[Array, "D L"], Float[Array, ""]]:
     """The likeliest loadings and noise variance of centred rows (Tipping and Bishop 1999)."""

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from tractax.blocks import Estimated, Global, Local, Observed, sticks
+from tractax.blocks import Global, Local, Observed, sticks
 from tractax.core.errors import ModelError, QueryError
-from tractax.core.evidence import is_known
 from tractax.expfam import (
     Categorical,
     DiagonalNormal,
@@ -24,7 +23,7 @@ from tractax.expfam.conjugate.peaks import peak
 from tractax.expfam.distribution import compiled
 from tractax.expfam.image import source_of
 from tractax.inference import BirthMerge
-from tractax.models.priors import default_prior, pooled
+from tractax.models.priors import categories_in, components_for, require_family
 from tractax.models.processes import PitmanYor
 from tractax.models.recipe import Recipe
 
@@ -66,18 +65,7 @@ class Mixture(Recipe):
         **known: ArrayLike,
     ) -> None:
         super().__init__()
-        if (
-            not isinstance(family, type)
-            or not issubclass(family, Family)
-            or isinstance(family.support, tuple)
-        ):
-            raise ModelError(
-                f"a mixture takes the class of a family of arrays, such as Poisson, not {family!r}"
-            )
-        if prior is not None and not isinstance(prior, Family):
-            raise ModelError(
-                f"the prior must be a member of a family, not a {type(prior).__name__}"
-            )
+        require_family(family, prior)
         self.family, self.prior, self.categories = (
             Normal if family is DiagonalNormal else family,
             prior,
@@ -113,16 +101,8 @@ class Mixture(Recipe):
 
     def _factors(self, key: PRNGKeyArray, x: Array, rows: Array) -> Sequence[Any]:
         x = self._as_table(x) if self.family.support.rank == 1 else x
-        columns = x.shape[1 : x.ndim - self.family.support.rank]
-        plate, known = (self.count, *columns), self.known
-        prior = self.prior or default_prior(self.family, x, rows, known, self.categories)
-        if prior is None:
-            components, known = (
-                Estimated("components", pooled(self.family, x, known), plate=plate),
-                {},
-            )
-        else:
-            components = Global("components", prior, plate=plate)
+        components = components_for(self.family, x, rows, self)
+        known = self.known if isinstance(components.child.kind, type) else {}
         if isinstance(self.mixing, PitmanYor):
             weights = [Global("fractions", self.mixing.fractions(self.count - 1))]
             probs = sticks(*weights)
@@ -142,11 +122,7 @@ class Mixture(Recipe):
         met = super()._meeting(data)
         if self.family is not Categorical or self.prior or self.factors:
             return met
-        if not is_known(x := met._read(data).columns["x"]):
-            raise ModelError(
-                "traced data does not show how many categories there are; pass a Dirichlet prior"
-            )
-        return met._with(categories=max(2, 1 + int(np.max(x, initial=0, where=np.isfinite(x)))))
+        return met._with(categories=categories_in(met._read(data).columns["x"]))
 
     def _method(self) -> BirthMerge | None:
         return BirthMerge() if isinstance(self.mixing, PitmanYor) else None

@@ -1,11 +1,16 @@
 """Weak priors for a mixture's components, in the units of the data."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from tractax.blocks import Estimated, Global
+from tractax.blocks.factors.factor import Conditional
 from tractax.core.errors import ModelError, listing
+from tractax.core.evidence import is_known
 from tractax.expfam import (
     Bernoulli,
     Beta,
@@ -30,6 +35,35 @@ from tractax.inference.variational.seeding import centre_and_width, grain
 
 _SHRUNK = 0.1
 """The prior's scatter, over a column's squared width, which overlapping clusters overstate."""
+
+
+def require_family(family: Any, prior: Any) -> None:
+    if (
+        not isinstance(family, type)
+        or not issubclass(family, Family)
+        or isinstance(family.support, tuple)
+    ):
+        raise ModelError(
+            f"it takes the class of a family of arrays, such as Poisson, not {family!r}"
+        )
+    if prior is not None and not isinstance(prior, Family):
+        raise ModelError(f"the prior must be a member of a family, not a {type(prior).__name__}")
+
+
+def categories_in(x: Any) -> int:
+    if not is_known(x):
+        raise ModelError(
+            "traced data does not show how many categories there are; pass a Dirichlet prior"
+        )
+    return max(2, 1 + int(np.max(np.asarray(x), initial=0, where=np.isfinite(x))))
+
+
+def components_for(family: type[Family], x: Array, rows: Array, model: Any) -> Conditional:
+    """The block `components`, from a model's `count`, `prior`, `known` and `categories`."""
+    plate = (model.count, *x.shape[1 : x.ndim - family.support.rank])
+    if prior := model.prior or default_prior(family, x, rows, model.known, model.categories):
+        return Global("components", prior, plate=plate)
+    return Estimated("components", pooled(family, x, model.known), plate=plate)
 
 
 def default_prior(

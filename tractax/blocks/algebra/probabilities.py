@@ -32,6 +32,22 @@ class Outer(Expression):
         return logs.reshape(*logs.shape[:-2], -1)
 
 
+class Sticky(Expression):
+    """Its logarithms sum out whether a stay was chosen or drawn, so they are convex, not affine."""
+
+    def logs(self, scope: Scope) -> Vector:
+        stays, leaves = jnp.split(self.operands[0].logs(scope), 2, axis=-1)
+        drawn = leaves + self.operands[1].logs(scope)
+        return jnp.where(jnp.eye(self.plate[0], dtype=bool), jnp.logaddexp(stays, drawn), drawn)
+
+
+def sticky(stay: Any, transition: Any) -> Expression:
+    """Each state stays with the chance in a plate of Beta blocks, and else follows its row."""
+    operands = expression(stay), expression(transition)
+    plate, text = operands[0].plate, f"sticky({operands[0]}, {operands[1]})"
+    return Sticky(text, plate, plate, Probabilities, operands)
+
+
 class Sparse(Expression):
     def read(self, scope: Scope) -> Any:
         return self.operands[0].read(scope)

@@ -87,7 +87,9 @@ def tempered(row: Row, coldness: Array) -> tuple[Float[Array, " entries"], Float
     return stored(entries), jnp.where(row.fields == -jnp.inf, -jnp.inf, coldness * row.fields)
 
 
-def gain(plan: Plan, row: Row, old: Sequence, new: Sequence, states: Placed) -> Float[Array, " chains"]:
+def gain(
+    plan: Plan, row: Row, old: Sequence, new: Sequence, states: Placed
+) -> Float[Array, " chains"]:
     """How much each chain's log weight rises, from one result of `tempered` to another."""
     change = row._replace(entries=stored(new[0] - old[0]), fields=finite(new[1]) - finite(old[1]))
     return change.terms(plan.lookups, plan.shelves.in_order(states)).sum(axis=0)

@@ -4,6 +4,7 @@ Each global block moves towards the natural parameters `∂g/∂t`, where `g` is
 its statistics. The methods differ in how far it moves, and in what then stands for `t`.
 """
 
+import dataclasses
 from collections.abc import Iterable
 from functools import partial, reduce
 from typing import Any, ClassVar, NamedTuple
@@ -233,5 +234,6 @@ def _init(
 
 @compiled
 def _advance(method: Method, state: State, batch: Batch) -> tuple[State, Info]:
+    state = dataclasses.replace(state, model=state.model._facing(batch))
     state, info = method._step(state, batch)
     return state, Info(jnp.where(_is_sound(state.model), info.objective, jnp.nan), info.shortened)

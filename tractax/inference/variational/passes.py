@@ -158,7 +158,7 @@ def _local_beliefs(
         (beliefs, rates), changes = state, [jnp.zeros(len(everywhere))]
         for block in blocks:
             own = scope.forked(f"a draw of {block.name}") if scope.draws else scope
-            belief, rates, change = _updated(model, block, own.believing(beliefs), rates)
+            belief, rates, change = updated(model, block, own.believing(beliefs), rates)
             beliefs = {**beliefs, block.name: belief}
             changes.append(change.reshape(len(everywhere), -1).max(axis=1))
         return (beliefs, rates), ~(reduce(jnp.maximum, changes) > _TOLERANCE)
@@ -176,7 +176,7 @@ def _local_beliefs(
     return select(old > new, followed, beliefs), settled
 
 
-def _updated(
+def updated(
     model: Model, block: Conditional, scope: Scope, rates: Array
 ) -> tuple[Any, Array, Array]:
     """The block's new belief, each row's length of step, and how far the belief has moved."""

@@ -58,12 +58,13 @@ def elbo(model: Model, data: Any, *, weights: Any = None) -> Float[Array, ""]:
     Where the beliefs are points, it is the objective of `EM`. It costs one pass over the rows.
     """
     batch = model._fitted()._read(data, weights)
+    model = model._facing(batch)
     return _checked(_elbo(model, batch), model, batch)
 
 
 def marginals(model: Model, data: Any) -> LocalMarginals:
     batch = model._fitted()._read(data)
-    result = _marginals(model, batch)
+    result = _marginals(model := model._facing(batch), batch)
     _checked(result.bound, model, batch)
     return result
 
@@ -76,7 +77,7 @@ def log_prob(model: Model, data: Any) -> Float[Array, "*batch"]:
         )
     data, shape = _as_rows(model, data)
     batch = model._read(data)
-    return _checked(row_scores(predictor, batch), model, batch).reshape(shape)
+    return _checked(row_scores(predictor, batch), model._facing(batch), batch).reshape(shape)
 
 
 def sample(key: PRNGKeyArray, model: Model, data: Any, shape: Shape) -> Any:
@@ -123,7 +124,11 @@ def _checked(result: Array, model: Model, batch: Batch) -> Array:
 def row_scores(model: Model, batch: Batch) -> Float[Array, " rows"]:
     """Each row's log probability, or a bound on it where that is not exact."""
     return over_rows(
-        model, batch, jax.random.key(0), sweeps=_SWEEPS, predicts=not why_inexact(model)
+        model._facing(batch),
+        batch,
+        jax.random.key(0),
+        sweeps=_SWEEPS,
+        predicts=not why_inexact(model),
     ).rows
 
 

@@ -164,7 +164,7 @@ def _matched(labels: Array, weights: Array, selector: Any, scope: Scope) -> Arra
 
 
 def _labelled(point: Any, selector: Any, labels: Array) -> Any:
-    if isinstance(point, Belief):
+    if not isinstance(point, Tilted):
         return point.at_point(labels)
     probs = point.probs.at[:, selector.places].set(jax.nn.one_hot(labels, selector.states))
     return Tilted(point.soft, probs, point.value)

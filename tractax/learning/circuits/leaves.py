@@ -105,7 +105,7 @@ def of_columns(family: Any, values: Float[Any, "rows columns"], weights: Array |
     A normal is at most as wide as its values' spacing shows, which neither outliers nor the
     distances between clusters change: `n` normal draws are typically `2.3 / n` deviations apart.
     """
-    best: Any = fitting._fit(family, values, weights, False, frozenset())[0].model
+    best: Any = fitting.best_member(family, values, weights, False, frozenset())[0].model
     if family._location is None:
         return _if_valid(best, family)
     gaps = jnp.diff(jnp.sort(_of_source(family, values), axis=0), axis=0, prepend=jnp.nan)

@@ -1,7 +1,6 @@
 """A factor graph's log potentials by L-BFGS, on the likelihood or the pseudo-likelihood.
 
-It runs in float64, since a line search needs more digits of the objective than float32 has. For an
-L1 penalty each parameter is a difference of two that are not negative, so zeros are exact.
+It runs in float64, since a line search needs more digits of the objective than float32 has.
 """
 
 import dataclasses
@@ -14,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
-lazy from scipy import optimize
 
 from tractax.blocks.data import Batch
 from tractax.core.arrays import is_traced, of_runs, over_runs, ranges, run_of, take
@@ -30,6 +28,7 @@ from tractax.inference.passing.iteration import Iteration
 from tractax.learning import counts, driver
 from tractax.learning.batching import is_stream
 from tractax.learning.fields.contrastive import ContrastiveDivergence
+from tractax.learning.fields.descent import maximised
 from tractax.learning.subjects import EvidenceRows, is_complete, observed_in
 from tractax.learning.symmetry import told_apart
 
@@ -206,10 +205,9 @@ def fit_field(
         )
     require_count(passes := options.passes or 1000, "passes")
     is_free = ~graph._held(fixed)
-    logs, history, free = np.array(graph.parameters, float), [], np.flatnonzero(is_free)
+    logs, free = np.array(graph.parameters, float), np.flatnonzero(is_free)
     if not len(free) or not np.isfinite(logs).all():
         raise QueryError("the graph needs finite parameters, and some that are not fixed")
-    signs = np.array([1.0, -1.0] if method.l1 else [1.0])
     with jax.enable_x64(True):
         batch = EvidenceRows(graph).read(data, options.weights)
         logs = np.array(told_apart(key, graph, is_free, batch).parameters, float)
@@ -224,33 +222,19 @@ def fit_field(
         if not np.isfinite(objective(logs)[0]):
             EvidenceRows(graph).explain(graph, batch)
 
-        def loss(parts: np.ndarray) -> tuple[float, np.ndarray]:
-            own = logs[free] = signs @ parts.reshape(len(signs), -1)
+        def mean(own: np.ndarray) -> tuple[float, np.ndarray]:
+            logs[free] = own
             total, gradient, _ = objective(logs.copy())
-            slope = method.l2 * own - np.asarray(gradient)[free] / rows
-            penalty = method.l1 * parts.sum() + method.l2 / 2 * own @ own
-            return penalty - float(total) / rows, np.outer(signs, slope).ravel() + method.l1
+            return float(total) / rows, np.asarray(gradient)[free] / rows
 
-        start = np.outer(signs, logs[free]).ravel()
-        found = optimize.minimize(
-            loss,
-            start.clip(0) if method.l1 else start,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=optimize.Bounds(0) if method.l1 else None,
-            callback=lambda intermediate_result: history.append(-intermediate_result.fun),
-            options={
-                "maxiter": passes,
-                "ftol": 0,
-                "gtol": 1e-6 if options.tolerance is None else options.tolerance,
-            },
-        )
-        logs[free] = signs @ found.x.reshape(len(signs), -1)
+        level = 1e-6 if options.tolerance is None else options.tolerance
+        settings = {"maxiter": passes, "ftol": 0, "gtol": level}
+        logs[free], history, found = maximised(mean, logs[free], method.l1, method.l2, **settings)
         # A line search stalls at the noise of approximate inference.
         is_level = method.inference and abs(found.jac).max() <= 100 * method.inference.tolerance
         converged = bool((found.success or is_level) and objective(logs)[2])
     model = dataclasses.replace(graph, parameters=jnp.asarray(logs, graph.parameters.dtype))
-    return Fit(model, jnp.array(history or [-found.fun]) * rows, jnp.array(converged))
+    return Fit(model, jnp.array(history) * rows, jnp.array(converged))
 
 
 @jax.jit

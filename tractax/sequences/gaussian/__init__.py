@@ -1,0 +1,1 @@
+"""The one recursion for linear-Gaussian chains."""
