@@ -30,7 +30,15 @@ def label(logit, y):
     return tx.log_prob(ef.Bernoulli(logits=logit), y)
 
 
-CODE = [bonus, label]
+def encoder(frame):
+    return frame, 1 + 0 * frame
+
+
+def decoder(state):
+    return ef.Normal(state, 1.0)
+
+
+CODE = [bonus, label, encoder, decoder]
 
 
 def families():
@@ -114,7 +122,31 @@ def fitted(model, rows):
     return lambda: tx.fit(model, rows, passes=2, progress=False)
 
 
+def sequences():
+    hmm = models.HMM([1, 0], np.eye(2), ef.Poisson([1, 2]), durations=[[0.5, 0.5]] * 2)
+    tables = {"a": ((), [0.5, 0.5])}, {"a": ("a[-1]", np.eye(2))}
+    return [
+        hmm,
+        tx.sequences.update(hmm, tx.sequences.start(hmm), 1),
+        models.LinearGaussianSSM(0, 1, 1, 1, 1, 1, emission_offset=2),
+        models.DynamicNetwork.from_tables({"a": 2}, *tables).boyen_koller(),
+        models.ChainCRF(["noun", "verb"], ["bias"]),
+        models.StructuredVAE(encoder, decoder, (2,)),
+        tx.evidence(hmm, [[1], [2, 3]]),
+    ]
+
+
+def first_state(model, rows):
+    return inference.CoordinateAscent().init(KEY, model, rows)
+
+
 SPECIMENS = {
+    "sequences": sequences,
+    "chains": lambda: [
+        first_state(models.BayesianHMM(ef.Normal, 2), POINTS.T),
+        first_state(models.StickyHDPHMM(ef.Normal, 2), POINTS.T),
+        first_state(models.SwitchingLDS(2, 1), POINTS),
+    ],
     "network": models.asia,
     "factor_graph": lambda: models.asia().to_factor_graph(),
     "compact": lambda: models.potts((2,), np.zeros(3), 1.0),

@@ -56,7 +56,8 @@ def test_every_class_that_a_model_can_hold_is_a_kind():
         return set().union(*map(leaves_below, below)) if below else {kind}
 
     roots = (tx.blocks.Model, Factor, Expression, Distribution, GraphicalModel)
-    assert set().union(*map(leaves_below, roots)) <= set(KINDS.values())
+    others = set().union(*map(leaves_below, roots)) - set(KINDS.values())
+    assert {own.__name__ for own in others} == {"_Potentials"}  # which is made anew at each step
 
 
 def test_every_kind_has_a_file_of_version_one():

@@ -12,10 +12,10 @@ from typing import Any
 
 lazy import optax
 
-from tractax import blocks, expfam, inference, models
+from tractax import blocks, expfam, inference, models, sequences
 from tractax.blocks.algebra import expressions, linear, probabilities
 from tractax.blocks.beliefs import Belief
-from tractax.blocks.factors import admixture, choices, draws, estimates, terms
+from tractax.blocks.factors import admixture, choices, draws, estimates, gaussian, markov, terms
 from tractax.blocks.factors import circuit as structured
 from tractax.circuits import plan
 from tractax.circuits.circuit import Circuit
@@ -40,6 +40,7 @@ from tractax.learning.circuits import methods as circuit_methods
 from tractax.learning.networks import methods as network_methods
 from tractax.learning.networks.parameters import TablePosterior
 from tractax.learning.tables.summaries import Bins
+from tractax.sequences.discrete.semirings import Split
 
 
 def _public(package: Any) -> dict[str, type]:
@@ -49,7 +50,7 @@ def _public(package: Any) -> dict[str, type]:
 
 KINDS: dict[str, type] = {
     **_public(expfam),
-    **_public(models),
+    **{n: own for n, own in _public(models).items() if own is not models.StructuredSVI},
     "StudentT": student.StudentT,
     "MultivariateStudentT": student.MultivariateStudentT,
     "Compound": compound.Compound,
@@ -104,6 +105,12 @@ KINDS: dict[str, type] = {
     "Sticks": probabilities.Sticks,
     "Outer": probabilities.Outer,
     "Sparse": probabilities.Sparse,
+    "Sticky": probabilities.Sticky,
+    "MarkovChainBlock": markov.MarkovChain,
+    "MarkovChainBelief": markov.StatePath,
+    "LinearChainBlock": gaussian.LinearChain,
+    "LinearChainBelief": gaussian.GaussianPath,
+    "Readout": gaussian.Readout,
     # Fitting
     "Fit": results.Fit,
     "State": inference.State,
@@ -116,6 +123,9 @@ KINDS: dict[str, type] = {
     # What goes with a model
     "Evidence": Evidence,
     "Bins": Bins,
+    "Sequences": sequences.Sequences,
+    "FilterBelief": sequences.Belief,
+    "SplitLogarithm": Split,
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _ADVICE = "; models, fits, states and arrays can, but not methods"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -12,6 +13,7 @@ from tractax.blocks import Global, Input, LinearChain, MarkovChain, Model, Reado
 from tractax.blocks.data import Batch
 from tractax.blocks.model import with_first_beliefs
 from tractax.expfam import MatrixNormalInverseWishart
+from tractax.expfam.numerics.matrices import apply, inverse
 from tractax.inference.variational.seeding import clusters, evenly, standardised
 from tractax.inference.variational.start import refitted
 from tractax.models.chains import SequenceRecipe, transitions
@@ -55,8 +57,11 @@ def started_from[M: Model](
         if path.ndim == 2:
             labels = clusters(key, standardised(path), batch.weights, count)
         else:
+            is_known = (path != 0).any(axis=2)
             times, lengths = jnp.arange(path.shape[1]), batch.columns["lengths"][:, None]
-            weights = ((times > 0) & (times < lengths)) * batch.weights[:, None]
+            weights = (
+                (times < lengths) & is_known & jnp.roll(is_known, 1, axis=1) & (times > 0)
+            ) * batch.weights[:, None]
             labels = _regimes(key, path, weights, count)
         local["regime"] = local["regime"].at_point(labels)
     return refitted(model, batch, local, scale, model.keys(), key)  # pyright: ignore[reportReturnType]
@@ -73,7 +78,7 @@ def _regimes(
     )
 
     def nearby(values: Array) -> Array:
-        window, padding = (1, _WINDOW, 1), ((0, 0), (_WINDOW // 2,) * 2, (0, 0))
+        window, padding = (1, _WINDOW, 1), ((0, 0), (_WINDOW // 2, _WINDOW // 2), (0, 0))
         return lax.reduce_window(values, 0.0, lax.add, window, (1, 1, 1), padding)
 
     def costs(members: Float[Array, "rows steps K"]) -> Float[Array, "rows steps K"]:
@@ -148,16 +153,14 @@ class SwitchingLDS(SequenceRecipe):
             return model
         # The first states are principal components of the values, beside a few later ones.
         centre, variance = _moments(x)
-        x, lags = (
-            jnp.where(jnp.isfinite(x), x - centre, 0) / jnp.sqrt(variance),
-            self.dimension // x.shape[2],
-        )
+        x, lags = (x - centre) / jnp.sqrt(variance), self.dimension // x.shape[2]
         padded = jnp.pad(x, ((0, 0), (0, lags), (0, 0)), mode="edge")
         x = jnp.concatenate([padded[:, n : n + x.shape[1]] for n in range(lags + 1)], axis=2)
-        loadings, noise = principal(
-            (steps := x.reshape(-1, x.shape[2]))[evenly(len(steps), _SAMPLE)], self.dimension
-        )
-        path = x @ (loadings / ((loadings**2).sum(axis=0) + noise))
+        x = jnp.where(seen := jnp.isfinite(x), x, 0)
+        steps = x.reshape(-1, x.shape[2])
+        loadings, noise = principal(steps[evenly(len(steps), _SAMPLE)], self.dimension)
+        squares = jnp.einsum("ntp,pi,pj->ntij", 1.0 * seen, loadings, loadings)
+        path = apply(inverse(squares + noise / 10 * jnp.eye(self.dimension)), x @ loadings)
         return started_from(key, model, batch, path, rows / batch.weights.sum())
 
 

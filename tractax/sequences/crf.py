@@ -91,9 +91,9 @@ class ChainCRF(MarkovModel):
             "values": _Labels((), self.label_names),
             "log_likelihood": Part((count,), is_needed=not features),
         }
-        return parts | (
-            {"inputs": Tokens((features,), self.feature_names, is_needed=True)} if features else {}
-        )
+        if features:
+            parts["inputs"] = Tokens((features,), self.feature_names, is_needed=True)
+        return parts
 
     def _chain(self, evidence: Sequences) -> Chain:
         logs: Any = 0 if evidence.log_likelihood is None else evidence.log_likelihood

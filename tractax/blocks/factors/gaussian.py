@@ -113,7 +113,7 @@ class LinearChain(Conditional):
         """Independent unit normals, which cost nothing to find."""
         shape, size = (len(scope.weights), *self.child.shape), self.child.event[0]
         units = jnp.broadcast_to(jnp.eye(2 * size), (*shape[:2], 2 * size, 2 * size))
-        entropy = jnp.full(shape[:1], shape[1] * size * (1 + LOG_2PI) / 2)
+        entropy = jnp.full(shape[:1], shape[1] * size * (1 + LOG_2PI) / 2, float)
         return GaussianPath(jnp.zeros(shape), units, -units.at[..., size:, :].set(0) / 2, entropy)
 
     def draw(self, key: PRNGKeyArray, scope: Scope) -> Any:

@@ -1,5 +1,6 @@
 """A Markov chain as a block. A belief is a chain, with a weight for each state at each step."""
 
+import math
 from typing import Any, Self
 
 import equinox as eqx
@@ -84,7 +85,7 @@ class MarkovChain(Conditional):
         is_active = jnp.arange(logs[0].shape[1]) < lengths[:, None]
         states = is_active[..., None] * jnp.ones_like(logs[0]) / logs[0].shape[2]
         means = states, states[:, :-1].mT @ states[:, 1:]
-        return StatePath(logs, means, lengths * jnp.log(1.0 * logs[0].shape[2]), lengths)
+        return StatePath(logs, means, lengths.astype(float) * math.log(logs[0].shape[2]), lengths)
 
     def draw(self, key: PRNGKeyArray, scope: Scope) -> Any:
         return self.at_draw(self.first_belief(scope), key).value

@@ -1,5 +1,6 @@
 """A chain's conditional likelihood, by L-BFGS. Sparse products run in SciPy, and chains in JAX."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -19,10 +20,12 @@ from tractax.learning.fields.descent import maximised
 from tractax.learning.fields.likelihood import MaximumLikelihood
 from tractax.sequences.crf import ChainCRF
 from tractax.sequences.discrete import chain as chains
+from tractax.sequences.discrete.chain import Chain
+from tractax.sequences.discrete.moves import Dense
 from tractax.sequences.evidence import Sequences, read_sequences
 from tractax.sequences.features import SparseFeatures
 
-_CURVATURE = 0.01
+_CURVATURE = 0.001
 """About the variance of a label's indicator, once the fit is near its end."""
 
 
@@ -48,35 +51,39 @@ def fit_chain(
         raise QueryError(f"a ChainCRF is fitted by MaximumLikelihood(l1, l2), not {method!r}")
     fixed = [options.fixed] if isinstance(options.fixed, str) else list(options.fixed)
     free, (features, labels) = crf._all_but(fixed, ["weights", "transition"]), crf.weights.shape
-    design, shares = _design(found, features), weights / weights.sum()
-    counts = (np.asarray(found.is_active) * shares[:, None]).ravel()
-    blank, dtype = ChainCRF(labels), crf.weights.dtype
-    point = np.vstack([crf.weights, crf.transition], dtype=float)
-    is_free = np.repeat(["weights" in free, "transition" in free], [features, labels])
-    design = design.astype(dtype)
-    transposed, given = (
-        design.T.tocsr(),
-        jax.device_put((found.values, found.lengths, shares.astype(dtype))),
+    tokens, shares = _lanes(found.lengths, found.steps, weights / weights.sum())
+    dtype, is_token = crf.weights.dtype, tokens >= 0
+    design = (
+        (_design(found, features)[tokens.ravel()] * is_token.reshape(-1, 1)).tocsr().astype(dtype)
     )
-    is_whole = bool((found.values.ravel()[counts > 0] >= 0).all())
+    design.eliminate_zeros()
+    transposed, counts = design.T.tocsr(), (is_token * shares).ravel()
+    given = np.where(is_token, found.values.ravel()[tokens], labels)
+    soft = 0 if found.log_likelihood is None else found.log_likelihood.reshape(-1, labels)[tokens]
+    constants = jax.device_put((given, jnp.asarray(soft, dtype), shares.astype(dtype)))
+    point, is_whole = (
+        np.vstack([crf.weights, crf.transition], dtype=float),
+        bool((given >= 0).all()),
+    )
+    is_free = slice(
+        0 if "weights" in free else features, None if "transition" in free else features
+    )
 
     def objective(own: np.ndarray) -> tuple[float, np.ndarray]:
         point[is_free] = own.reshape(-1, labels)
-        logs = (design @ point[:features].astype(dtype)).reshape(*found.values.shape, labels)
-        logs += 0 if found.log_likelihood is None else found.log_likelihood
-        each, pulls, moves = _gradient(
-            blank, point[features:].astype(dtype), logs, *given, is_whole
-        )
+        rounded = point.astype(dtype)
+        logs = (design @ rounded[:features]).reshape(*tokens.shape, labels)
+        each, pulls, moves = _gradient(rounded[features:], logs, *constants, is_whole=is_whole)
         gradient = np.vstack([transposed @ np.asarray(pulls).reshape(-1, labels), moves])
-        return shares[shares > 0] @ np.asarray(each, float)[shares > 0], gradient[is_free].ravel()
+        return shares @ np.asarray(each, float), gradient[is_free].ravel()
 
     if not np.isfinite(objective(start := point[is_free].ravel())[0]):
         raise EvidenceError("the labels have no probability, or a feature is not finite")
     # A feature's curvature grows with how often it occurs, over orders of magnitude.
     uses = np.append(transposed.power(2) @ counts, np.full(labels, counts.sum() / labels))
     units = (method.l2 + _CURVATURE * uses[is_free].clip(1 / weights.sum())) ** -0.5
-    tolerance = 1e-6 if options.tolerance is None else options.tolerance
-    settings = {"maxiter": options.passes or 1000, "ftol": tolerance, "gtol": 0, "maxcor": 5}
+    tolerance = 1e-5 if options.tolerance is None else options.tolerance
+    settings = {"maxiter": options.passes or 1000, "ftol": tolerance, "gtol": 0, "maxcor": 4}
     best, history, report = maximised(
         objective, start, method.l1, method.l2, units.repeat(labels), **settings
     )
@@ -95,37 +102,58 @@ def _design(found: Sequences, count: int) -> Any:
     )
 
 
-def _log_prob_and_gradient(
-    crf: ChainCRF,
-    transition: Array,
-    logs: Array,
-    labels: Array,
-    lengths: Array,
-    shares: Array,
-    is_whole: bool,
+def _lanes(lengths: np.ndarray, steps: int, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences of one weight end to end, with -1 between them, so that little is padding.
+
+    Returns:
+        The number of the token at each step of each lane, and each lane's weight.
+    """
+    lanes, weights, room = [], [], 2 * steps
+    for row in np.lexsort((lengths, shares)):
+        if not shares[row]:
+            continue
+        if not lanes or weights[-1] != shares[row] or len(lanes[-1]) + lengths[row] > room:
+            lanes.append([])
+            weights.append(shares[row])
+        lanes[-1] += [*range(row * steps, row * steps + lengths[row]), -1]
+    longest = max(map(len, lanes))
+    return np.array([own + [-1] * (longest - len(own)) for own in lanes]).T.copy(), np.array(
+        weights
+    )
+
+
+@partial(compiled, static_argnames="is_whole")
+def _gradient(
+    transition: Any, logs: Array, labels: Array, soft: Array, shares: Array, is_whole: bool
 ) -> tuple[Array, Array, Array]:
-    """Each sequence's log probability, and the gradient of their mean."""
+    """Each lane's log probability, and the gradient of their weighted sum.
 
-    def mean(logs: Array, transition: Array) -> tuple[Array, Array]:
-        own, evidence = (
-            eqx.tree_at(lambda x: x.transition, crf, transition),
-            Sequences(lengths, None, None, logs),
+    One more label, which is free to reach and to leave, stands between the sequences.
+    """
+    count, lengths = len(transition), jnp.full(len(shares), len(logs))
+    states, labels = np.arange(count + 1)[:, None], labels[:, None]
+
+    def total(logs: Array, transition: Array) -> tuple[Array, Array]:
+        logs, matrix = (
+            jnp.pad(logs + soft, ((0, 0), (0, 0), (0, 1))).mT,
+            jnp.pad(transition, (0, 1)),
         )
+
+        def log_partition(is_allowed: Array) -> Array:
+            own = jnp.where(is_allowed, logs, -jnp.inf)
+            return chains.log_partition(
+                Chain(jnp.zeros_like(matrix[:, :1]), Dense(matrix[None, ..., None]), own, lengths)
+            )
+
+        is_open = (states == count) == (labels == count)
         if is_whole:  # one path needs no recursion
-            path, is_active = jnp.where(labels >= 0, labels, 0).astype(np.int32), evidence.is_active
-            chosen = jnp.where(jax.nn.one_hot(path, len(transition), dtype=bool), logs, 0).sum(
-                axis=2
-            )
-            share = (chosen + jnp.pad(transition[path[:, :-1], path[:, 1:]], ((0, 0), (1, 0)))).sum(
-                1, where=is_active
-            )
+            path = labels[:, 0].astype(np.int32)
+            share = jnp.where(states == labels, logs, 0).sum((0, 1)) + matrix[
+                path[:-1], path[1:]
+            ].sum(0)
         else:
-            share = chains.log_partition(own._chain(Sequences(lengths, labels, None, logs)))
-        each = share - chains.log_partition(own._chain(evidence))
-        return jnp.where(shares > 0, each, 0) @ shares, each
+            share = log_partition(jnp.where(labels >= 0, states == labels, is_open))
+        return (each := share - log_partition(is_open)) @ shares, each
 
-    gradients, each = jax.grad(mean, (0, 1), has_aux=True)(logs, transition)
+    gradients, each = jax.grad(total, (0, 1), has_aux=True)(logs, transition)
     return each, *gradients
-
-
-_gradient: Any = compiled(_log_prob_and_gradient, static_argnums=6)
