@@ -39,6 +39,11 @@ def test_exact_answers():
         )
 
 
+def test_the_best_path_of_one_padded_sequence():
+    best = tx.most_probable(MODEL, tx.evidence(MODEL, ROWS[0], lengths=2))
+    assert_allclose(best.log_weight, np.log(weights_of(ROWS[0][:2]).max()), 1e-5)
+
+
 def test_em_ties_the_later_tables():
     each = list(map(weights_of, ROWS))
     counts = sum(

@@ -143,9 +143,14 @@ def test_a_vague_start_leaves_covariances_positive():
 @pytest.mark.optimised
 def test_a_million_steps_of_a_variance_that_never_settles():
     values = np.random.default_rng(0).normal(1, 1, 1_000_000)
-    found = sequences.filtered(LinearGaussianSSM(0, 1, 1, 0, 1, 1), values)
-    assert_allclose(found["state"].covariance[-1], 1e-6, 0.02)
-    assert_allclose(found["state"].mean[-1], values.mean(), atol=1e-4)
+    for noise in (1, 1200**2):  # with the second, a step moves it by a few roundings
+        found = sequences.filtered(LinearGaussianSSM(0, 1, 1, 0, 1, noise), values)["state"]
+        assert_allclose(found.covariance[-1], noise / (noise + 1e6), 0.02)
+        assert_allclose(found.mean[-1], values.sum() / (noise + 1e6), 1e-4 if noise == 1 else 0.02)
+
+
+def test_a_path_that_has_no_noise_has_no_bound_on_its_density():
+    assert tx.most_probable(LinearGaussianSSM(0, 1, 1, 0, 1, 1), np.ones(3)).log_weight == np.inf
 
 
 @pytest.mark.parametrize("is_guided", [False, True])

@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -116,6 +117,14 @@ def test_a_state_that_em_never_visits_keeps_its_rows():
     assert found.emission.loc[2] == 1e3
 
 
+def test_a_constant_column_is_refused_and_tables_are_matched_by_name():
+    model = models.HMM(INITIAL, MIXING, expfam.DiagonalNormal(np.outer(MEANS, [1, 2]), np.ones(2)))
+    table = pd.DataFrame({"a": RNG.normal(size=50), "b": 1.0})
+    assert np.ptp(tx.log_prob(model, [table, table[["b", "a"]]])) == 0
+    with pytest.raises(tx.ModelError, match="constant"):
+        tx.fit(model, table)
+
+
 def test_a_state_that_falls_far_behind_can_still_win():
     model = models.HMM([0.5, 0.5], np.eye(2))
     evidence = tx.evidence(model, log_likelihood=[[0, -60], [0, -60], [-70, 0], [-70, 0]])
@@ -170,6 +179,8 @@ def test_a_random_field_matches_its_features():
         [[[1, 0], [2, 1], [0, 1]], [[1, 0], [0, 0]], [[-1, 0]]],
     )
     crf = models.ChainCRF.for_data(labels, tokens)
+    assert tx.evidence(crf, inputs=[[], [["a"]]]).lengths.tolist() == [0, 1]
+    assert models.ChainCRF.for_data([[2, 10]], [[["a"], ["b"]]]).labels[10] == "10"
     fit = tx.fit(crf, evidence := tx.evidence(crf, labels, inputs=tokens), tolerance=1e-8)
 
     def log_probs(point):

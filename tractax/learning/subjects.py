@@ -13,7 +13,7 @@ from tractax.circuits.circuit import Circuit
 from tractax.circuits.numeric import weighted
 from tractax.core.errors import EvidenceError, ImpossibleEvidence, ModelError
 from tractax.core.evidence import Evidence
-from tractax.expfam import MultivariateNormal, Normal
+from tractax.expfam import Family, MultivariateNormal, Normal
 from tractax.expfam.distribution import compiled
 from tractax.inference.lowering import Model
 from tractax.inference.variational.faults import explain, refuse_data
@@ -22,6 +22,10 @@ from tractax.inference.verbs import log_prob
 from tractax.learning.tables.table import rows_in_table
 from tractax.sequences.evidence import Sequences, Sequential, columns_of_sequences, read_sequences
 
+_NO_MAXIMUM = (
+    "the fit has diverged. A variance may have shrunk to zero, as on a column that is constant or "
+    "repeats others: hold it with fixed=, or use BayesianHMM. Or an optimiser's steps are too long"
+)
 _DIVERGED = "the circuit's parameters are not finite; an optimiser's steps may be too long"
 
 
@@ -125,9 +129,12 @@ class SequenceRows(Subject):
                 f"sequence {row if numbers is None else numbers[row]} has probability zero in this "
                 "model; a value may be outside the support, and a gap is NaN"
             )
-        raise ModelError(
-            "the fit has diverged: a variance may have shrunk to zero, or a step be too long"
-        )
+        raise ModelError(_NO_MAXIMUM)
+
+    def require_sound(self, model: Any) -> None:
+        emission = getattr(model, "emission", None)
+        if isinstance(emission, Family) and emission._invalid():
+            raise ModelError(_NO_MAXIMUM)
 
     def creeps(self, *models: Any) -> bool:
         """Until the parameters are within a thousandth of their size of where they are heading."""

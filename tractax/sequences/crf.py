@@ -77,9 +77,10 @@ class ChainCRF(MarkovModel):
         A token is a list of names; or a dict, in which text makes the feature `name=text`.
         """
         features = {name: None for own in inputs for token in own for name, _ in features_in(token)}
-        return ChainCRF(
-            sorted({str(x) for own in labels for x in own if x is not None}), [*features]
-        )
+        named: set = {x for own in labels for x in own if x is not None}
+        if named and not any(isinstance(x, str) for x in named):  # numbers are positions
+            return ChainCRF(1 + int(np.nanmax([*named])), [*features])
+        return ChainCRF(sorted(map(str, named)), [*features])
 
     @property
     def labels(self) -> list[str]:

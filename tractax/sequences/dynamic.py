@@ -55,7 +55,10 @@ class _States(Part):
         if found.log_likelihood is not None or not found.shape:
             raise EvidenceError(f"{label} need a state or a gap for each step, not {found!r}")
         numpy: Any = np if is_known(found.states) else jnp
-        return numpy.where(found.states >= 0, found.states, -1).astype(np.int32)
+        return numpy.where(found.states == found.states, found.states, -1).astype(np.int32)
+
+    def aligned(self, sequences: Any) -> list:
+        return list(sequences)
 
     def is_batch(self, data: Any) -> bool:
         is_named = isinstance(data, list | tuple) and len(data) and isinstance(data[0], Mapping)

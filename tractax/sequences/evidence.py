@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tractax.core.arrays import AnyArray, first_of
 from tractax.core.errors import EvidenceError, listing
 from tractax.core.evidence import is_known
-from tractax.core.frames import is_frame, is_series
+from tractax.core.frames import columns_of_frame, is_frame, is_series
 from tractax.expfam.distribution import as_numbers
 from tractax.expfam.values import read_numbers
 
@@ -109,6 +109,21 @@ class Part:
             raise EvidenceError(f"{label} need the shape [..., steps{wanted}], not {x.shape}")
         return x
 
+    def aligned(self, sequences: Any) -> list:
+        """With each table's columns in the order of the first's."""
+        if not all(map(is_frame, sequences)) or not self.shape:
+            return list(sequences)
+        tables = list(map(columns_of_frame, sequences))
+        for own in (own for own in tables if own.keys() != tables[0].keys()):
+            raise EvidenceError(
+                f"one table has the columns {listing(tables[0])}, another {listing(own)}"
+            )
+        dtype = jnp.result_type(float)
+        return [
+            np.column_stack([read_numbers(x[name], name, dtype) for name in tables[0]])
+            for x in tables
+        ]
+
     def leading(self, array: Any) -> tuple[int, ...]:
         """The shape of the batch, and the steps."""
         return array.shape[: array.ndim - len(self.shape)]
@@ -141,7 +156,7 @@ def read_sequences(model: Sequential, data: Any, lengths: Any = None, **others: 
         raise EvidenceError(f"this {name} needs tx.evidence(model, ..., {missing[0]}=...)")
     if not given:
         raise EvidenceError(f"a {name} needs sequences; tx.sequences.simulate draws new ones")
-    arrays, is_plain = {}, lengths is None
+    arrays, is_plain = {}, lengths is None and not isinstance(data, list | tuple)
     for key, own in given.items():
         label = f"the {key.replace('log_likelihood', 'log likelihoods')}"
         if parts[key].is_batch(own):
@@ -165,6 +180,10 @@ def read_sequences(model: Sequential, data: Any, lengths: Any = None, **others: 
             "values[..., 0] if the last axis is spare, or else lengths=1"
         )
     lengths, values = _checked(lengths, tuple(batch), steps), arrays.get("values")
+    if is_known(soft := arrays.get("log_likelihood", 0)) and is_known(lengths) and np.ndim(soft):
+        is_real = np.arange(steps) < lengths[..., None]
+        for index in first_of(np.isnan(soft).any(axis=-1) & is_real):
+            raise EvidenceError(f"the log likelihoods at {index} hold NaN; for a gap, use zeros")
     complete = is_known(lengths) and bool((lengths == steps).all())
     if values is not None and jnp.issubdtype(values.dtype, jnp.floating):
         complete &= is_known(values) and not np.isnan(np.min(np.asarray(values)))
@@ -172,9 +191,13 @@ def read_sequences(model: Sequential, data: Any, lengths: Any = None, **others: 
 
 
 def _padded(part: Part, sequences: Any, label: str) -> tuple[Any, np.ndarray]:
-    each = [part.read(own, f"{label} of sequence {n}") for n, own in enumerate(sequences)]
-    if any(len(part.leading(own)) != 1 for own in each):
-        raise EvidenceError(f"{label} are a list, so each item must be one sequence")
+    each = [
+        part.read(own, f"{label} of sequence {n}") for n, own in enumerate(part.aligned(sequences))
+    ]
+    for shape in (shape for shape in map(part.leading, each) if len(shape) != 1):
+        raise EvidenceError(
+            f"{label} are a list, so each item must be one sequence, not {shape} steps"
+        )
 
     def joined(*arrays: Any) -> Any:
         numpy: Any = np if all(map(is_known, arrays)) else jnp

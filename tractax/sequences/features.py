@@ -33,14 +33,18 @@ class SparseFeatures(NamedTuple):
 
 
 def features_in(token: Any) -> Iterator[tuple[str, float]]:
-    """A token is some names; or a dict, in which text makes the feature `name=text`."""
+    """A token is some names; or a dict, in which text or a nested token makes `name=text`."""
     if isinstance(token, str) or not isinstance(token, Iterable):
         raise EvidenceError(f"a token must be a list or a dict of features, not {token!r}")
     if not isinstance(token, Mapping):
-        return ((str(name), 1.0) for name in token)
-    return (
-        (f"{k}={v}", 1.0) if isinstance(v, str) else (str(k), float(v)) for k, v in token.items()
-    )
+        yield from ((str(name), 1.0) for name in token)
+        return
+    for key, value in token.items():
+        if isinstance(value, Iterable):
+            inner = features_in([value] if isinstance(value, str) else value)
+            yield from ((f"{key}={name}", weight) for name, weight in inner)
+        elif value is not None:
+            yield str(key), float(value)
 
 
 def _is_token(item: Any) -> bool:
@@ -55,16 +59,13 @@ class Tokens(Part):
     names: Domain
 
     def is_batch(self, data: Any) -> bool:
-        if isinstance(data, list | tuple) and len(data) and not isinstance(data, SparseFeatures):
-            is_sentence = (
-                isinstance(data[0], list | tuple) and len(data[0]) and _is_token(data[0][0])
-            )
-            return (
-                is_sentence
-                or scipy.sparse.issparse(data[0])
-                or (not _is_token(data[0]) and super().is_batch(data))
-            )
-        return False
+        if isinstance(data, SparseFeatures) or not isinstance(data, list | tuple) or not len(data):
+            return False
+        first = next((own for own in data if not isinstance(own, list | tuple) or own), data[0])
+        if _is_token(first):
+            return False
+        is_sentence = isinstance(first, list | tuple) and _is_token(first[0])
+        return is_sentence or scipy.sparse.issparse(first) or super().is_batch(data)
 
     def read(self, data: Any, label: str) -> Any:
         if isinstance(data, SparseFeatures):

@@ -1,5 +1,6 @@
 """Hidden Markov models, with or without explicit durations."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -184,7 +185,9 @@ class HMM(MarkovModel):
             given = probs.reshape(len(values), -1), self._is_partly(evidence), held
             new = fitting.best_member(old, values, *given)[0].model
             # A state with too few values to have a best emission keeps the one that it has.
-            changes["emission"] = old._mapped(partial(_unless_invalid, old, new))
+            is_scarce = probs.sum(axis=(0, 1)) < 2 + math.prod(old.event_shape)
+            is_kept = ~new._is_valid() & jnp.expand_dims(is_scarce, range(1, len(new.batch_shape)))
+            changes["emission"] = old._mapped(partial(_unless_kept, is_kept, old, new))
         return log_z, eqx.tree_at(
             lambda x: [getattr(x, n) for n in changes], self, [*changes.values()]
         )
@@ -209,7 +212,7 @@ def _in_proportion(old: Categorical, counts: Array) -> Categorical:
     return old._mapped(lambda _, logits: jnp.where(totals > 0, log_of(counts / totals), logits))
 
 
-def _unless_invalid(old: Family, new: Family, name: str, own: Array) -> Array:
+def _unless_kept(is_kept: Array, old: Family, new: Family, name: str, own: Array) -> Array:
     if name in old._known():
         return own
-    return select(new._is_valid(), getattr(new, name), getattr(old._broadcast(), name))
+    return select(is_kept, getattr(old._broadcast(), name), getattr(new, name))

@@ -73,7 +73,7 @@ def particle_filter(
     # A gap's step still runs under vmap, so it gets a real value, which keeps gradients finite.
     times, flat = jnp.arange(len(values)), values.reshape(len(values), -1)
     is_gap = jnp.isnan(flat).all(axis=1) | (times >= length)
-    values = values[jnp.where(is_gap, is_gap.argmin(), times)]
+    values = jnp.where(is_gap.all(), 1, values[jnp.where(is_gap, is_gap.argmin(), times)])
 
     def weighed(states: Any, logs: Array, time: Array) -> tuple[tuple, tuple]:
         own = jax.vmap(likelihood, (0, None, None))(states, values[time], time)
@@ -110,7 +110,8 @@ def particle_filter(
     first, found = weighed(states, jnp.full(particles, -np.log(particles), values.dtype), times[0])
     (states, logs), later = lax.scan(step, first, times[1:])
     gains, *moments = jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest]), found, later)
-    return Particles(gains.sum(), *moments, states, jnp.exp(logs))  # pyright: ignore
+    total = jnp.where((gains == -jnp.inf).any(), -jnp.inf, gains.sum())
+    return Particles(total, *moments, states, jnp.exp(logs))  # pyright: ignore
 
 
 def _resampled(key: PRNGKeyArray, states: Any, logs: Array) -> tuple[Any, Array]:

@@ -190,9 +190,9 @@ class LinearGaussianSSM(SequenceModel):
             found, size = Filter(system), len(system.mean)
             gains, is_last = found.gains.whole(), (found.times >= length - 1)[:, None, None]
             given_next = gains.factor @ jnp.concatenate([gains.back * is_last, gains.rest], axis=2)
-            volumes = jax.vmap(lambda own: jnp.log(jnp.diagonal(triangular(own, size)[0])).sum())(
-                given_next
-            )
+            pivots = jax.vmap(lambda own: jnp.diagonal(triangular(own, size)[0]))(given_next)
+            rounding = jnp.finfo(pivots.dtype).eps * jnp.linalg.norm(gains.factor, axis=2)
+            volumes = jnp.log(jnp.where(pivots > 4 * rounding, pivots, 0)).sum(axis=1)
             volume = jnp.where(found.times < length, volumes + size * LOG_2PI / 2, 0).sum()
             return found.log_likelihood - volume, found.path()
 

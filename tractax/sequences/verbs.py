@@ -42,9 +42,15 @@ def _each(
 
 
 def _given(name: str, model: Any, evidence: Sequences, *more: Any) -> Any:
-    found = _each(name, model, evidence, *more)
-    if not evidence.shape and is_known(found[0]) and found[0] == -np.inf:
-        raise ImpossibleEvidence(f"this {type(model).__name__} gives the sequence no probability")
+    return _unless_impossible(model, _each(name, model, evidence, *more))
+
+
+def _unless_impossible(model: Any, found: tuple) -> Any:
+    if not found[0].shape and is_known(found[0]) and found[0] == -np.inf:
+        raise ImpossibleEvidence(
+            f"this {type(model).__name__} gives the sequence no probability; "
+            "for a family, only NaN is a gap"
+        )
     return found
 
 
@@ -72,16 +78,16 @@ def most_probable(model: SequenceModel, evidence: Any) -> BestPath:
 def _length_by_length(model: SequenceModel, evidence: Sequences) -> tuple[Array, Array]:
     if not is_known(evidence.lengths):
         raise QueryError(f"the most probable states of a {type(model).__name__} need known lengths")
-    lengths, states = np.asarray(evidence.lengths), jnp.full(evidence.values.shape, -1)
-    log_weight = jnp.zeros(evidence.shape)
+    flat = evidence.flat()
+    lengths, states = np.asarray(flat.lengths), jnp.full(flat.values.shape, -1)
+    log_weight = jnp.zeros(flat.shape)
     for length in np.unique(lengths[lengths > 0]).tolist():
-        own = Sequences(lengths[chosen := lengths == length], evidence.values[chosen][:, :length])
+        own = Sequences(lengths[chosen := lengths == length], flat.values[chosen][:, :length])
         found = _each("_most_probable", model, own)
-        log_weight, states = (
-            log_weight.at[chosen].set(found[0]),
-            states.at[chosen, :length].set(found[1]),
-        )
-    return log_weight, states
+        log_weight = log_weight.at[chosen].set(found[0])
+        states = states.at[chosen, :length].set(found[1])
+    found = log_weight.reshape(evidence.shape), states.reshape(evidence.values.shape)
+    return _unless_impossible(model, found)
 
 
 def sample(key: PRNGKeyArray, model: SequenceModel, evidence: Any, shape: Shape) -> Array:
@@ -113,7 +119,7 @@ def forecast(model: SequenceModel, evidence: Any, steps: int, inputs: Any = None
     require_count(steps, "steps")
     past = read(model, evidence)
     ahead = _gaps(model, past.shape, steps, inputs)
-    return StepMarginals(*_forecast(model, past, ahead)[::-1])
+    return StepMarginals(*_unless_impossible(model, _forecast(model, past, ahead))[::-1])
 
 
 @compiled
@@ -143,6 +149,8 @@ def _forecast(model: SequenceModel, past: Sequences, ahead: Sequences) -> tuple:
 def _gaps(model: SequenceModel, batch: Shape, steps: int, inputs: Any) -> Sequences:
     """Inputs that have no batch serve all of it."""
     parts = model._parts()
+    if any(own.is_needed and name != "inputs" for name, own in parts.items()):
+        raise QueryError(f"a {type(model).__name__} has no distribution of new steps")
     if inputs is not None and "inputs" in parts:
         inputs = parts["inputs"].read(inputs, "the inputs")
         inputs = jnp.broadcast_to(inputs, batch + inputs.shape) if inputs.ndim == 2 else inputs

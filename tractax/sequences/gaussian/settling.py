@@ -20,7 +20,7 @@ from tractax.expfam.distribution import compiled
 Step = Callable[[Any, Array, Array], tuple[Array, Any]]
 """From what is given, the matrix and the time, to the next matrix and that step's results."""
 
-_ROUNDINGS = 32
+_ROUNDINGS, _DRIFT = 32, 512
 
 
 class Table(NamedTuple):
@@ -67,9 +67,11 @@ def _skipping(step: Step, reverse: bool, given: Any, start: Array, kinds: Array)
         rows = jax.tree.map(
             lambda x, own: lax.dynamic_update_index_in_dim(x, own, turn, 0), rows, row
         )
-        # A slow drift hides in one step, but not in the half of the run since the anchor was set.
+        # The drift since the anchor, half the run ago, must not matter if it went on to the end.
         is_due, end = (age & (age - 1)) == 0, entry(ends, turn, 0)
-        has_settled = is_due & (age >= 8) & _are_close(new, anchor) & _are_close(new, old)
+        roundings = jnp.minimum(_ROUNDINGS, _DRIFT * (age / 2) / (1 + end - turn))
+        has_settled = is_due & (age >= 8) & _are_close(new, anchor, roundings)
+        has_settled &= _are_close(new, old, _ROUNDINGS)
         following = jnp.where(has_settled, end, turn) + 1
         age, anchor = jnp.where(following > end, 1, age + 1), jnp.where(is_due, new, anchor)
         return (
@@ -88,6 +90,6 @@ def _skipping(step: Step, reverse: bool, given: Any, start: Array, kinds: Array)
     return Table(rows, lax.cummax(sources)[:: -1 if reverse else 1])
 
 
-def _are_close(new: Array, old: Array) -> Bool[Array, ""]:
-    rounding = _ROUNDINGS * jnp.finfo(new.dtype).eps * abs(new).max(axis=1, keepdims=True)
+def _are_close(new: Array, old: Array, roundings: Any) -> Bool[Array, ""]:
+    rounding = roundings * jnp.finfo(new.dtype).eps * abs(new).max(axis=1, keepdims=True)
     return (abs(new - old) <= rounding).all()
