@@ -24,14 +24,25 @@ QUICK = {
 _MOST_FAMILIES = r"\[(?!(Gamma|Normal|Categorical|MultivariateNormal|Rayleigh)\])"
 THOROUGH = [
     r"test_a_notebook\[(?!diagnosis)",
-    r"test_marginals_in_both_precisions\[(munin|link|diabetes)",
+    r"test_marginals_in_both_precisions\[(?!asia|child|alarm|win95pts|water|pigs)",
+    r"test_competition_instances\[(Object|Promedus)",
     r"inference/test_laws.py::test_(log_partition|marginals|joint|most_probable).*\bplain\b",
-    r"test_samples_follow_the_joint_distribution.*vmap",
+    r"inference/test_laws.py::test_(log_partition|marginals|joint|most_probable).*-vmap\b(?<!\[graph-vmap)",
+    r"test_samples_follow_the_joint_distribution.*(vmap|network, |graph circuit)",
     r"test_more_structures.*\b(1[6-9]|2[01])\b",
     r"test_transformations.py::test_(second_derivatives|a_program_of_nothing).*plain floats",
-    r"test_a_natural_step_of_one_reaches_a_conjugate_optimum" + _MOST_FAMILIES,
-    r"expfam/test_laws.py::test_transformations_compose" + _MOST_FAMILIES,
-    r"test_a_pair\[.*Wishart-.*Wishart",
+    r"test_transformations.py::test_gradients\[exponents-(log_prob|joint|maximum)",
+    r"test_second_derivatives.*log_partition-jacrev",
+    r"test_sharded_rows_stay_where_they_are\[(joint|most_probable|sample).*Auto",
+    r"test_derivatives_at_a_weight_of_zero\[plain floats-jacfwd",
+    r"test_marginals_and_gradients\[(quad|shallow trees|one column)\]",
+    r"test_(a_natural_step_of_one_reaches_a_conjugate_optimum|transformations_compose)"
+    + _MOST_FAMILIES,
+    r"test_(draws_are_reparameterised|the_geometry_is_that_of_the_log_partition_function)"
+    + _MOST_FAMILIES,
+    r"test_a_pair\[(.*Wishart-.*Wishart|Log|Inverse|Geometric|Negative|Binomial|Multinomial)",
+    r"test_tiles_change_nothing|test_gibbs.py::test_topics|test_defaults_need_no_scaling\[diag",
+    r"sequences/test_blocks.py::test_(gibbs|a_switching|an_autoencoder.*switching)",
 ]
 """Slow variants of what the other tests cover. They run only with `--thorough`."""
 
