@@ -159,3 +159,20 @@ def errors(name: str, with_peers: bool) -> Figures:
         parts = f"{error:.3f}", "-" if np.isnan(excess) else f"{excess:+.1f}", f"{time:.2g}"
         figures[label] = " / ".join(parts) + " *" * (not found.converged)
     return figures
+
+
+@suite(lambda: ["20", "64"])
+def other_methods(side: str, with_peers: bool) -> Figures:
+    """Milliseconds for a second plain call on an Ising grid of this side, with 100 steps."""
+    warnings.simplefilter("ignore", tx.NotConverged)
+    fields = np.random.default_rng(1).normal(0, 0.5, shape := (int(side),) * 2)
+    graph = tx.models.ising(shape, 0.3, fields)
+    marginals = partial(tx.marginals, graph, key=jax.random.key(0))
+    calls = {
+        "regions": partial(marginals, method=inference.GeneralisedBeliefPropagation(100)),
+        "mean field": partial(marginals, method=inference.MeanField(100)),
+        "clusters": partial(marginals, method=inference.SwendsenWang(100)),
+        "cut": partial(tx.most_probable, graph, method=inference.GraphCut()),
+        "program": partial(tx.most_probable, graph, method=inference.IntegerProgram()),
+    }
+    return {name: 1e3 * min(once(call)[0], once(call)[0]) for name, call in calls.items()}

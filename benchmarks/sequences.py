@@ -169,3 +169,41 @@ def tagging(case: str, with_peers: bool) -> Figures:
         (tagger := pycrfsuite.Tagger()).open(path)
         share = accuracy(list(map(tagger.tag, tokens[800:])))
     return figures | {"CRFsuite": time, "its loss": loss, "its %": share, "x": time / ours}
+
+
+def _other_jobs(steps: int) -> dict[str, tuple]:
+    """A function and its arguments."""
+    rng, key, models = np.random.default_rng(1), jax.random.key(0), tx.models
+    emission, values = tx.expfam.Normal(np.arange(5.0), 1.0), rng.normal(2, 1, steps)
+    moves, initial = rng.dirichlet(np.ones(5), 5), np.full(5, 0.2)
+    hmm, onward = models.HMM(initial, moves, emission), np.triu(moves)
+    table = rng.dirichlet(np.ones(2), (2, 2))
+    first = {f"v{n}": ((), [0.5, 0.5]) for n in range(6)}
+    later = {f"v{n}": ((f"v{n}[-1]", f"v{(n + 1) % 6}[-1]"), table) for n in range(6)}
+    network = models.DynamicNetwork.from_tables(dict.fromkeys(first, 2), first, later)
+
+    def particles(values: Any) -> Any:
+        def moved(key: Any, state: Any, time: Any) -> Any:
+            return state + jax.random.normal(key)
+
+        return tx.sequences.particle_filter(
+            key, values, jax.random.normal, moved, lambda state, y, _: -((y - state) ** 2) / 2
+        )
+
+    stays = models.HMM(initial, moves, emission, np.full((5, 20), 0.05))
+    zeros = models.HMM(initial, onward / onward.sum(axis=1, keepdims=True), emission)
+    return {
+        "HMM": (tx.marginals, hmm, values),
+        "its gradient": (jax.grad(tx.log_prob), hmm, values),
+        "under vmap": (jax.vmap(tx.marginals, (None, 0)), hmm, values.reshape(10, -1)),
+        "with zeros": (tx.marginals, zeros, values),
+        "with durations": (tx.marginals, stays, values),
+        "dynamic network": (tx.marginals, network, rng.integers(-1, 2, (steps, 6))),
+        "particles": (particles, values),
+    }
+
+
+@suite(lambda: ["1000", "10000"])
+def other_chains(steps: str, with_peers: bool) -> Figures:
+    """Milliseconds by the steps: 5 states, stays of up to 20, 6 coupled bits, 1,000 particles."""
+    return {name: _timed(*job)[0] for name, job in _other_jobs(int(steps)).items()}

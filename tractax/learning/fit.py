@@ -75,6 +75,8 @@ def fit[Model: Family | blocks.Model | Circuit | GraphicalModel | SequenceModel]
             Or a circuit or a graph, whose data is evidence in any form, or a file. Or a family,
             which gives the shapes and the known parameters. A member of its batch whose rows have
             no weight is returned as it is.
+            Or a model of sequences, whose data is as for `tx.evidence`. It takes `EM`; but a
+            `ChainCRF` takes `MaximumLikelihood`, and a `StructuredVAE` takes `StructuredSVI`.
         data: An array, a column or a table, in which NaN is a gap. For a family it broadcasts as
             for `tx.log_prob`, and the axes that the batch lacks are rows. Other models also take a
             dict of columns, a sparse matrix, or a stream of batches: an iterator, which is read
