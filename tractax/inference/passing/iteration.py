@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from tractax.core.arrays import differentiated_as
 from tractax.core.errors import QueryError, require_count
 from tractax.expfam.distribution import compiled
 from tractax.inference.approximation import Approximation, Row
@@ -39,8 +40,7 @@ class Iteration(Approximation):
         """
         dtype = jax.tree.leaves(start)[0].dtype
 
-        @jax.custom_jvp
-        def run(given: Given, start: State) -> tuple[State, Array]:
+        def until_settled(given: Given, start: State) -> tuple[State, Array]:
             return lax.while_loop(
                 lambda own: (own[0] < self.iterations) & (own[1][1] > self.tolerance),
                 lambda own: (own[0] + 1, step(given, own[1][0])),
@@ -55,7 +55,7 @@ class Iteration(Approximation):
 
             return lax.scan(turn, (start, jnp.array(jnp.inf, dtype)), length=self.iterations)[0]
 
-        run.defjvp(lambda primals, tangents: jax.jvp(in_turn, primals, tangents))
+        run = differentiated_as(in_turn)(until_settled)
         state, change = (
             run(*lax.stop_gradient((given, start))) if self._holds else run(given, start)
         )
